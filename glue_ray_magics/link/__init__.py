@@ -1,0 +1,1 @@
+"""What both sides share. Runs on Python 3.9."""

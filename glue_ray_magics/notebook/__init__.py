@@ -1,0 +1,1 @@
+"""The notebook kernel's side: magics, routing of cells, relaying and rendering."""

@@ -1,0 +1,1 @@
+"""Settings and the life of a session. Knows nothing of IPython."""
