@@ -1,0 +1,71 @@
+"""The errors that users see, and how they cross the link.
+
+GlueRayError
+  SettingError        a magic or setting was given something that it cannot take
+  PackageError        packages could not be installed
+  SessionStartError   a session could not start
+  SessionLostError    a session ended without being asked to
+  NoSessionError      there is no such session
+  ClusterError        a cluster or service cannot be reached, or refuses
+  NotSupportedError   this back end does not offer the feature
+  TransferError       a value or file could not be moved
+  ResourceError       a request for CPUs, GPUs or memory can never be met
+"""
+
+from __future__ import annotations
+
+
+class GlueRayError(Exception):
+    """A failure whose message names the cause and the next step."""
+
+    def _render_traceback_(self) -> list[str]:
+        # IPython shows this in place of a traceback; our own frames would only hide the message.
+        return [f"\x1b[31m{type(self).__name__}\x1b[0m: {self}"]
+
+
+class SettingError(GlueRayError):
+    pass
+
+
+class PackageError(GlueRayError):
+    pass
+
+
+class SessionStartError(GlueRayError):
+    pass
+
+
+class SessionLostError(GlueRayError):
+    pass
+
+
+class NoSessionError(GlueRayError):
+    pass
+
+
+class ClusterError(GlueRayError):
+    pass
+
+
+class NotSupportedError(GlueRayError):
+    pass
+
+
+class TransferError(GlueRayError):
+    pass
+
+
+class ResourceError(GlueRayError):
+    pass
+
+
+def describe_error(error: BaseException) -> dict[str, str]:
+    """The error as plain data, for `rebuild_error` on the other side."""
+    if isinstance(error, GlueRayError):
+        return {"name": type(error).__name__, "message": str(error)}
+    return {"name": "GlueRayError", "message": f"{type(error).__name__}: {error}"}
+
+
+def rebuild_error(description: dict[str, str]) -> GlueRayError:
+    known = {kind.__name__: kind for kind in GlueRayError.__subclasses__()}
+    return known.get(description["name"], GlueRayError)(description["message"])
