@@ -1,0 +1,21 @@
+"""The places where sessions run: this machine, any Ray cluster, and AWS Glue."""
+
+from __future__ import annotations
+
+from glue_ray_magics.session.backend import Backend
+from glue_ray_magics.session.settings import Settings
+
+
+def backend_for(settings: Settings) -> Backend:
+    """The back end that the settings name. Each is imported only when it is used."""
+    if settings["cluster"] == "local":
+        from glue_ray_magics.backends.local import LocalBackend
+
+        return LocalBackend(settings)
+    if settings["cluster"] == "glue":
+        from glue_ray_magics.backends.glue.backend import GlueBackend
+
+        return GlueBackend(settings)
+    from glue_ray_magics.backends.jobs.backend import JobsBackend
+
+    return JobsBackend(settings)

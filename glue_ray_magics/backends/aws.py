@@ -1,0 +1,60 @@
+"""The notebook's own AWS identity, for Glue and for S3."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from glue_ray_magics.link.errors import SettingError
+from glue_ray_magics.session.settings import Settings
+
+if TYPE_CHECKING:
+    import boto3
+
+
+def aws_session(settings: Settings) -> boto3.Session:
+    """boto3's credential chain with %profile, %region and %%assume_role applied. Calls nothing."""
+    import boto3
+    from botocore.exceptions import ConfigParseError, ProfileNotFound
+
+    assumed = settings["assume_role"]
+    keys = assumed if isinstance(assumed, dict) else {}
+    try:
+        session = boto3.Session(
+            profile_name=settings["profile"], region_name=settings["region"], **keys
+        )
+    except ProfileNotFound as error:
+        raise SettingError(
+            f"{error}. Give %profile one that `aws configure list-profiles` shows."
+        ) from error
+    except ConfigParseError as error:
+        raise SettingError(f"{error}. Repair that file.") from error
+    return _assuming(session, assumed) if isinstance(assumed, str) else session
+
+
+def _assuming(source: boto3.Session, role_arn: str) -> boto3.Session:
+    """A session that assumes the role at its first call, and again before that expires."""
+    import boto3
+    import botocore.session
+    from botocore import credentials
+
+    def assume() -> Any:
+        granted = source.client("sts").assume_role(
+            RoleArn=role_arn, RoleSessionName="AssumeRoleSession"
+        )["Credentials"]
+        return {
+            "access_key": granted["AccessKeyId"],
+            "secret_key": granted["SecretAccessKey"],
+            "token": granted["SessionToken"],
+            "expiry_time": granted["Expiration"].isoformat(),
+        }
+
+    class AssumedRole(credentials.CredentialProvider):
+        METHOD = "assume-role"
+
+        def load(self) -> Any:
+            return credentials.DeferredRefreshableCredentials(assume, "assume-role")
+
+    profile = source.profile_name if source.profile_name in source.available_profiles else None
+    core = botocore.session.Session(profile=profile)
+    core.register_component("credential_provider", credentials.CredentialResolver([AssumedRole()]))
+    return boto3.Session(botocore_session=core, region_name=source.region_name)

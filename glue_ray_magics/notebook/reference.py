@@ -1,0 +1,196 @@
+"""`%help` and docs/magics.md. `python -m glue_ray_magics.notebook.reference` writes the page."""
+
+from __future__ import annotations
+
+import re
+import textwrap
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from glue_ray_magics.session.settings import shown
+from glue_ray_magics.session.settings_table import SETTINGS, Form, Scope, Setting
+
+PAGE = Path(__file__).parents[2] / "docs" / "magics.md"
+
+_Row = tuple[str, str]  # usage, description
+
+_ACTIONS: dict[str, list[_Row]] = {
+    "Sessions": [
+        ("%glue_ray [off]", "Run cells on a session, or with `off` in the notebook kernel."),
+        ("%status", "Show the session's state, nodes and settings."),
+        ("%session_id", "Show the session's id."),
+        ("%list_sessions", "List the sessions where `%cluster` points."),
+        ("%reconnect [ID]", "Attach to a running session."),
+        ("%stop_session [ID]", "End the session."),
+        ("%delete_session [ID]", "The same as `%stop_session`."),
+        ("%session_logs [LINES]", "Show the end of the session's logs."),
+        ("%%configure", "Give several settings and custom arguments. With no body, show them."),
+        ("%help [NAME]", "List the magics, or describe one."),
+    ],
+    "Between notebook and session": [
+        ("%%local", "Run the cell in the notebook kernel."),
+        ("%push NAME...", "Copy variables to the session."),
+        ("%pull NAME...", "Copy variables from the session."),
+        ("%upload PATH [DEST]", "Copy a file or folder to the session."),
+        ("%download PATH [DEST]", "Copy a file or folder from the session."),
+    ],
+    "On the session": [
+        ("%%distributed", "Run the cell on a group of workers that share a TensorFlow strategy."),
+        ("%stacks", "Show what the session and its workers are doing now."),
+        ("%pip install PACKAGE...", "Add packages to the running session."),
+        ("%matplot plt", "Show the current Matplotlib figure."),
+        ("%plotly FIGURE", "Show a Plotly figure."),
+    ],
+}
+
+_PRECEDENCE = """\
+A setting comes from its magic or `%%configure`, else from `GLUE_RAY_<NAME>` (such as
+`GLUE_RAY_NUMBER_OF_WORKERS`), else from AWS's variable for it, else from the AWS profile, else it
+has its default. With no argument, its magic shows the value and where that came from."""
+
+_TYPING = """\
+## Writing values
+
+| You write | It means |
+|---|---|
+| `%idle_timeout 9  # short` | 9. A `#` with no space before it is part of the value. |
+| `%worker_type "z.2x"` | `Z.2X`. Quotes and the letter case of a choice do not matter. |
+| `%additional_python_modules pandas>=1,<3, ray[data,train]` | Two requirements. |
+| `%additional_python_modules []` | An empty list. A list replaces the one before it. |
+| `%session_id_prefix ""` | Unset, for a setting that has no fixed default. |
+| `%number_of_workers {n}`, `$n`, `${N}` | A name in the notebook kernel, else in its environment. |
+
+The notebook kernel knows the names set by `%%local` cells, by `%pull`, and by cells that only
+assign literals. For a plain `$`, `{` or `}`, write it twice.
+
+Our magics work at the top level of a cell, above, between or below code, and the parts run in
+order. A value that a magic cannot take fails the cell there and changes nothing. While a session
+runs, most settings are kept for the next one, and a notice says so. `%etl`, `%streaming` and
+`%%sql` are refused: they are for Spark.
+
+## %%configure
+
+The body is JSON or a Python literal. It may hold comments and the notebook kernel's names, and is
+never run. Repeats add up, and `null` unsets.
+
+```python
+%%configure
+{
+    "number_of_workers": 3,          # any setting, by its name
+    "--pip-install": "toolz,attrs",  # Glue's argument for a setting
+    "--stage": "trial",              # your own: os.environ["stage"] on the session
+}
+```
+
+Passwords in URLs, and the values of arguments with names such as `--api-token`, are masked
+wherever they are shown."""
+
+
+def labels() -> dict[str, str]:
+    """Every magic's name, and that name with its one or two percent signs."""
+    usages = (usage.split()[0] for rows in _sections().values() for usage, _ in rows)
+    return {label.lstrip("%"): label for label in usages if label.startswith("%")}
+
+
+def docstring(setting: Setting) -> str:
+    return (
+        f"{_usage(setting)}\n\n{setting.summary}\n\n"
+        f"It takes {setting.kind.allowed}. Default: {shown(setting, setting.default)}."
+    )
+
+
+def help_bundle(name: str = "") -> dict[str, str]:
+    """`%help`'s output, for all magics or for one, as Markdown and as text."""
+    markdown, text = [], []
+    for title, rows in _sections().items():
+        rows = [row for row in rows if not name or row[0].split()[0].lstrip("%") == name]
+        if rows:
+            markdown += [f"#### {title}", _usage_table(rows)]
+            text.append("\n".join([title, *map(_text_row, rows)]))
+    if not name or name in SETTINGS:
+        markdown.append(_PRECEDENCE)
+        text.append(_PRECEDENCE.replace("`", ""))
+    return {"text/markdown": "\n\n".join(markdown), "text/plain": "\n\n".join(text)}
+
+
+def page() -> str:
+    blocks = [
+        "# Magics",
+        "<!-- Written by `python -m glue_ray_magics.notebook.reference`; edit that module. -->",
+    ]
+    for title, rows in _sections().items():
+        blocks += [f"## {title}", _usage_table(rows)]
+    sources = (
+        (
+            f"`{setting.name}`",
+            setting.kind.allowed,
+            _code_list([*setting.aws_names, *setting.variables]),
+            _code_list(setting.glue_arguments),
+        )
+        for setting in SETTINGS.values()
+    )
+    blocks += [
+        "## Where a setting comes from",
+        _PRECEDENCE,
+        "AWS's lower-case variables, except `session_id`, are also the keys in a profile. "
+        "Ray's variables count only when they hold an HTTP address.",
+        _table(("Setting", "Takes", "Other variables", "Also in `%%configure` as"), sources),
+        _TYPING,
+    ]
+    return "\n\n".join(blocks) + "\n"
+
+
+def _sections() -> dict[str, list[_Row]]:
+    def rows(*scopes: Scope) -> list[_Row]:
+        return [_setting_row(each) for each in SETTINGS.values() if each.scope in scopes]
+
+    return {
+        **_ACTIONS,
+        "Settings": rows(Scope.EVERYWHERE, Scope.NOT_ON_GLUE),
+        "Settings for AWS access": rows(Scope.AWS_ACCESS),
+        "Settings that only Glue uses": rows(Scope.GLUE_ONLY),
+    }
+
+
+def _usage(setting: Setting) -> str:
+    if setting.form is Form.CONFIGURE_KEY:
+        return f'"{setting.label}": {setting.kind.metavar}'
+    return f"{setting.label} {setting.kind.metavar}".rstrip()
+
+
+def _setting_row(setting: Setting) -> _Row:
+    description = setting.summary
+    if setting.form is Form.CONFIGURE_KEY:
+        description = f"In `%%configure`. {description}"
+    if setting.default is not None or setting.default_text:
+        description += f" Default: {shown(setting, setting.default)}."
+    return _usage(setting), description
+
+
+def _text_row(row: _Row) -> str:
+    usage, description = row
+    return textwrap.fill(
+        description.replace("`", ""),
+        100,
+        initial_indent=f"  {usage:34}",
+        subsequent_indent=" " * 36,
+    )
+
+
+def _usage_table(rows: list[_Row]) -> str:
+    return _table(("Magic", "What it does"), ((f"`{usage}`", text) for usage, text in rows))
+
+
+def _code_list(names: Sequence[str]) -> str:
+    return ", ".join(f"`{name}`" for name in names)
+
+
+def _table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    def line(cells: Sequence[str]) -> str:
+        return "| " + " | ".join(re.sub(r"\|", r"\\|", cell) for cell in cells) + " |"
+
+    return "\n".join([line(headings), "|---" * len(headings) + "|", *map(line, rows)])
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), encoding="utf-8")
