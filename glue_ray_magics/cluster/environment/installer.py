@@ -1,0 +1,266 @@
+"""Installing, into an empty environment, only what the packages below it lack.
+
+pip sees inherited packages. uv does not, so it is shown a stand-in for each: a .dist-info with the
+package's dependencies and no files. It keeps the stand-ins that fit, replaces the others, and has no
+way to touch the real packages.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+from collections import deque
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from glue_ray_magics.cluster.environment.failures import (
+    image_advice,
+    install_error,
+    reached_no_index,
+)
+from glue_ray_magics.cluster.environment.indexes import IndexSettings, cache_home
+from glue_ray_magics.cluster.environment.inventory import Distribution, Inventory
+from glue_ray_magics.cluster.environment.layer import remove_distribution
+from glue_ray_magics.cluster.environment.pip_internals import bundled_pip
+from glue_ray_magics.cluster.environment.process import Supervision, run_watched
+from glue_ray_magics.cluster.environment.requirements import (
+    TENSORFLOW_NAMES,
+    Plan,
+    broken_dependents,
+    missing_keras,
+)
+from glue_ray_magics.cluster.environment.venvs import VirtualEnv
+from glue_ray_magics.link.errors import PackageError
+
+_STAND_IN_MARK = "STAND-IN"
+_PROGRESS = re.compile(r"\s*(Download|Build|Collecting|Resolved|Prepared|Installing|Bytecode)")
+_VALID_VERSION = re.compile(r"(\d+!)?\d+(\.\d+)*((a|b|rc)\d+)?(\.post\d+)?(\.dev\d+)?(\+[\w.]+)?")
+_MOST_NOTES = 5
+
+
+@dataclass
+class Request:
+    plan: Plan
+    options: list[str] = field(default_factory=list)  # those that uv and pip spell alike
+    index_options: dict[str, str] = field(default_factory=dict)
+    upgrade: bool = False
+    reinstall: bool = False
+
+    @property
+    def needs_installer(self) -> bool:
+        sources = (option.startswith(("--requirement=", "--editable=")) for option in self.options)
+        return bool(self.plan.unmet) or self.upgrade or self.reinstall or any(sources)
+
+    @property
+    def needs_nothing(self) -> bool:
+        return not self.needs_installer and not self.plan.keras
+
+
+@dataclass
+class Outcome:
+    added: list[Distribution]
+    notes: list[str]
+
+
+def install(
+    request: Request,
+    target: VirtualEnv,
+    below: Inventory,
+    variables: Mapping[str, str],
+    supervision: Supervision,
+) -> Outcome:
+    """Fill `target`, which can be moved afterwards. After a failure it is the caller's to remove."""
+    plan = request.plan
+    installer = Installer(target, below, variables, request.index_options)
+    installer.prepare()
+    if request.needs_installer:
+        installer.install(request, supervision)
+    installer.remove_stand_ins()
+
+    added = Inventory([target.site])
+    has_tensorflow = any(name in plan.names or added.get(name) for name in TENSORFLOW_NAMES)
+    keras = missing_keras(Inventory([target.site, *below.paths]))
+    if keras and has_tensorflow and plan.wants_keras_2 and "--no-deps" not in request.options:
+        try:
+            # Its one dependency is `tensorflow`, which must not join `tensorflow-cpu`.
+            installer.install(Request(Plan(unmet=[keras]), ["--no-deps"]), supervision)
+        except PackageError as error:
+            raise PackageError(
+                f"{error}\nThis TensorFlow needs tf-keras for Keras 2. Ask for a TensorFlow that "
+                "has one, or use `%keras_version 3`."
+            ) from None
+    installer.clean_up()
+
+    _drop_ray(target, below)
+    added = Inventory([target.site])
+    hides_any = any(below.get(distribution.name) for distribution in added)
+    notes = list(broken_dependents(added, below)) if hides_any else []
+    if len(notes) > _MOST_NOTES:
+        notes[_MOST_NOTES:] = [f"The same goes for {len(notes) - _MOST_NOTES} more packages."]
+    return Outcome(list(added), notes)
+
+
+def _drop_ray(target: VirtualEnv, below: Inventory) -> None:
+    ray, second = below.get("ray"), Inventory([target.site]).get("ray")
+    if ray and second:
+        if second.version != ray.version:
+            raise PackageError(f"That would bring {second}, and the session must keep {ray}.")
+        remove_distribution(second, target)
+
+
+class Installer:
+    """uv or pip, aimed at an environment that inherits the packages below."""
+
+    def __init__(
+        self,
+        target: VirtualEnv,
+        below: Inventory,
+        variables: Mapping[str, str],
+        index_options: Mapping[str, str],
+        *,
+        prefer_pip: bool = False,
+    ) -> None:
+        self._target = target
+        self._below = below
+        self._scratch = target.root / "scratch"
+        self._hooks: list[Path] = []
+        self.indexes = IndexSettings(variables, index_options)
+        self._has_pip = bool(below.get("pip") or bundled_pip())
+        prefer_pip = prefer_pip or variables.get("GLUE_RAY_INSTALLER") == "pip"
+        self.uv = None if prefer_pip and self._has_pip else _uv(below, variables)
+        self.variables = self.indexes.for_uv() if self.uv else self.indexes.for_pip()
+
+    def prepare(self) -> None:
+        self._target.create()
+        self._scratch.mkdir(mode=0o700)
+        self._hooks = self._target.inherit([], self._below.paths)
+        # What a killed installer leaves then goes with the rest.
+        self.variables["TMPDIR"] = str(self._scratch)
+        if self.uv:
+            own_cache = self.variables.get("UV_CACHE_DIR") or cache_home(self.variables) / "uv"
+            if not can_write(Path(own_cache)):
+                self.variables["UV_CACHE_DIR"] = str(self._scratch / "uv")
+            for distribution in self._below:
+                _write_stand_in(distribution, self._target.site)
+        elif not self._below.get("pip") and (wheel := bundled_pip()):
+            self.variables["PYTHONPATH"] = str(wheel)
+
+    def command(self, subcommand: str) -> list[str]:
+        python = str(self._target.python)
+        if self.uv:
+            return [self.uv, "pip", subcommand, "--python", python]
+        return [python, "-m", "pip", subcommand]
+
+    def install(self, request: Request, supervision: Supervision) -> None:
+        plan = request.plan
+        wanted = plan.unmet or sorted(plan.names) or request.options
+        if not (self.uv or self._has_pip):
+            raise PackageError(
+                f"There is neither uv nor pip to install with. {image_advice(wanted)}"
+            )
+        command = [*self.command("install"), *self._options(request)]
+        # In files, because a requirement's URL may hold a password.
+        files = {"-r": [*plan.unmet, *plan.met], "-c": [*plan.constraints, *plan.needed_by_ray]}
+        for flag, lines in files.items():
+            if lines:
+                file = self._scratch / f"requirements{flag}.txt"
+                file.write_text("\n".join(lines) + "\n", encoding="utf-8")
+                # uv splits the value of -c at spaces.
+                command += [flag, file.as_uri() if " " in str(file) else str(file)]
+
+        step = self.indexes.hide_passwords(f"Installing {', '.join(map(_short, wanted))}")
+        supervision.report(step)
+        # uv asks the index even about packages that it keeps, which files alone can do without.
+        may_skip_index = bool(self.uv) and not self.indexes.no_index
+        only_files = bool(plan.unmet) and all("file://" in text for text in plan.unmet)
+        if may_skip_index and only_files and not request.options:
+            if self._failure([*command, "--no-index"], step, supervision) is None:
+                return
+            may_skip_index = False
+        output = self._failure(command, step, supervision)
+        if output is None:
+            return
+        if may_skip_index and reached_no_index(output):
+            if self._failure([*command, "--no-index"], step, supervision) is None:
+                return
+        elif self.indexes.no_index and not self.uv:
+            output.append("(Index lookups were disabled.)")
+        raise install_error(wanted, output, self._below.get("ray"), plan.needed_by_ray)
+
+    def _failure(self, command: list[str], step: str, supervision: Supervision) -> list[str] | None:
+        """Run the command, and return the end of its output if it fails."""
+        output: deque[str] = deque(maxlen=200)
+
+        def on_line(line: str) -> None:
+            if line.startswith(("Using Python ", "Requirement already satisfied")):
+                return
+            output.append(self.indexes.hide_passwords(line))
+            if _PROGRESS.match(line):
+                supervision.report(f"{step}: {output[-1].strip()}")
+
+        def check() -> None:
+            supervision.check(output[-1].strip() if output else step)
+
+        return list(output) if run_watched(command, self.variables, on_line, check) else None
+
+    def _options(self, request: Request) -> list[str]:
+        options = list(request.options)
+        if not self.uv:
+            options += ["--progress-bar=off", "--no-warn-conflicts", "--no-warn-script-location"]
+            options += ["--upgrade"] * request.upgrade + ["--force-reinstall"] * request.reinstall
+            return options
+        options += ["--compile-bytecode", "--no-progress"] + ["--no-index"] * self.indexes.no_index
+        # uv's own --upgrade and --reinstall would take in every dependency.
+        for name in sorted(request.plan.names - {"ray"}):
+            options += [f"--upgrade-package={name}"] * request.upgrade
+            options += [f"--reinstall-package={name}"] * request.reinstall
+        return options
+
+    def remove_stand_ins(self) -> None:
+        for mark in list(self._target.site.glob(f"*.dist-info/{_STAND_IN_MARK}")):
+            shutil.rmtree(mark.parent)
+
+    def clean_up(self) -> None:
+        shutil.rmtree(self._scratch)
+        for hook in self._hooks:
+            hook.unlink()
+            for compiled in self._target.site.glob(f"__pycache__/{hook.stem}.*"):
+                compiled.unlink()
+
+
+def can_write(folder: Path) -> bool:
+    """Whether the folder can be written, once it has been made."""
+    nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.exists(path))
+    return nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)
+
+
+def _uv(below: Inventory, variables: Mapping[str, str]) -> str | None:
+    search = variables.get("PATH", os.defpath).split(os.pathsep)
+    if package := below.get("uv"):
+        search.insert(0, str(package.location.parent.parent.parent.parent / "bin"))
+    return shutil.which("uv", path=os.pathsep.join(search))
+
+
+def _write_stand_in(distribution: Distribution, site: Path) -> None:
+    name, version = distribution.name, distribution.version
+    if not _VALID_VERSION.fullmatch(version) or not re.fullmatch(r"[a-z0-9-]+", name):
+        return  # uv would refuse the whole environment
+    folder = site / f"{name.replace('-', '_')}-{version}.dist-info"
+    headers: Sequence[str] = [
+        "Metadata-Version: 2.1",
+        f"Name: {name}",
+        f"Version: {version}",
+        *(f"Provides-Extra: {extra}" for extra in distribution.extras),
+        *(f"Requires-Dist: {needed}" for needed in distribution.requires),
+    ]
+    names = ("METADATA", "RECORD", _STAND_IN_MARK)
+    folder.mkdir()
+    (folder / "METADATA").write_text("\n".join(headers) + "\n", encoding="utf-8")
+    (folder / "RECORD").write_text("".join(f"{folder.name}/{each},,\n" for each in names))
+    (folder / _STAND_IN_MARK).touch()
+
+
+def _short(requirement: str) -> str:
+    return requirement.rpartition("/")[2] if "file://" in requirement else requirement
