@@ -1,0 +1,145 @@
+"""`BatchPredictor`: a predictor on a pool of actors, over a whole Dataset."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import pandas as pd
+import ray.data
+
+from glue_ray_magics.legacy import batches, datasets
+from glue_ray_magics.legacy.checkpoint import Checkpoint
+from glue_ray_magics.legacy.pipeline import DatasetPipeline, window
+from glue_ray_magics.legacy.predictors import FunctionPredictor
+
+
+class BatchPredictor:
+    def __init__(self, checkpoint: Any, predictor_cls: Any, **predictor_kwargs: Any) -> None:
+        if checkpoint is None:
+            raise ValueError(
+                "BatchPredictor was given no checkpoint. A result has one only if its training "
+                "function reported one, with session.report(checkpoint=) or a Keras callback."
+            )
+        # In memory, since the actors may be on nodes that do not see its folder.
+        self._checkpoint = Checkpoint.adopt(checkpoint).in_memory()
+        self._predictor_cls = predictor_cls
+        self._predictor_kwargs = predictor_kwargs
+
+    @classmethod
+    def from_checkpoint(cls, checkpoint: Any, predictor_cls: Any, **kwargs: Any) -> BatchPredictor:
+        return cls(checkpoint, predictor_cls, **kwargs)
+
+    @classmethod
+    def from_pandas_udf(cls, pandas_udf: Callable[..., pd.DataFrame]) -> BatchPredictor:
+        return cls(Checkpoint.from_dict({"function": pandas_udf}), FunctionPredictor)
+
+    def get_preprocessor(self) -> Any:
+        return self._checkpoint.get_preprocessor()
+
+    def set_preprocessor(self, preprocessor: Any) -> None:
+        self._checkpoint.set_preprocessor(preprocessor)
+
+    def predict(
+        self,
+        data: Any,
+        *,
+        feature_columns: list[str] | None = None,
+        keep_columns: list[str] | None = None,
+        batch_size: int = batches.OLD_DEFAULT_SIZE,
+        min_scoring_workers: int = 1,
+        max_scoring_workers: int | None = None,
+        num_cpus_per_worker: float | None = None,
+        num_gpus_per_worker: float | None = None,
+        separate_gpu_stage: bool = True,
+        ray_remote_args: dict[str, Any] | None = None,
+        **predict_kwargs: Any,
+    ) -> Any:
+        """Predictions for the rows of `data`, in their order.
+
+        `feature_columns` and `keep_columns` name columns of the preprocessed data.
+        """
+        if not isinstance(data, (ray.data.Dataset, DatasetPipeline)):
+            raise TypeError(
+                f"BatchPredictor.predict takes a Dataset, not {type(data).__name__}. "
+                "Make one with ray.data.from_pandas or ray.data.from_numpy."
+            )
+        gpus = num_gpus_per_worker or 0
+        cpus = (0 if gpus else 1) if num_cpus_per_worker is None else num_cpus_per_worker
+        options = dict(self._predictor_kwargs)
+        if gpus and "use_gpu" in inspect.signature(self._predictor_cls.from_checkpoint).parameters:
+            options.setdefault("use_gpu", True)
+        # One copy in the object store serves every actor.
+        model = ray.put((self._predictor_cls, self._checkpoint, options))
+        pool = ray.data.ActorPoolStrategy(
+            min_size=min_scoring_workers, max_size=max_scoring_workers
+        )
+
+        def score(dataset: Any) -> Any:
+            dataset = datasets.ordered(dataset)
+            if (preprocessor := self.get_preprocessor()) is not None:
+                dataset = preprocessor.transform(dataset)
+            return dataset.map_batches(
+                Predict,
+                fn_constructor_args=([model], feature_columns, keep_columns, predict_kwargs),
+                batch_format=self._predictor_cls.batch_format(),
+                batch_size=batch_size,
+                zero_copy_batch=False,
+                compute=pool,
+                **{**(ray_remote_args or {}), "num_cpus": cpus, "num_gpus": gpus},
+            )
+
+        if isinstance(data, DatasetPipeline):
+            return data.foreach_window(score)
+        # Once, or each `show` and `count` would start the actors and load the model again.
+        return score(data).materialize()
+
+    def predict_pipelined(
+        self,
+        data: Any,
+        *,
+        blocks_per_window: int | None = None,
+        bytes_per_window: int | None = None,
+        **options: Any,
+    ) -> Any:
+        """Like `predict`, but the predictions are made as they are read, and not kept."""
+        return self.predict(window(data), **options)
+
+    def __repr__(self) -> str:
+        name = self._predictor_cls.__name__
+        return f"BatchPredictor(checkpoint={self._checkpoint}, predictor_cls={name})"
+
+
+class Predict:
+    """One actor of the pool. Ray Data shows this name in its progress."""
+
+    def __init__(
+        self,
+        model: list[Any],
+        feature_columns: list[str] | None,
+        keep_columns: list[str] | None,
+        predict_kwargs: dict[str, Any],
+    ) -> None:
+        predictor_cls, checkpoint, options = ray.get(model[0])
+        self._predictor = predictor_cls.from_checkpoint(checkpoint, **options)
+        self._predictor.set_preprocessor(None)
+        self._features = list(feature_columns or ())
+        self._kept = list(keep_columns or ())
+        self._predict_kwargs = predict_kwargs
+
+    def __call__(self, batch: Any) -> Any:
+        if missing := [name for name in self._features + self._kept if name not in batch]:
+            raise ValueError(f"The preprocessed data has no column {missing[0]!r}: {list(batch)}.")
+        features = batch
+        if isinstance(batch, pd.DataFrame):
+            batch = batch.reset_index(drop=True)
+            features = batch[self._features or list(batch)]
+        elif self._features:
+            features = {name: batch[name] for name in self._features}
+        output = self._predictor.predict(features, **self._predict_kwargs)
+        if not hasattr(output, "keys"):
+            output = {batches.TENSOR_COLUMN: output}
+        for name in self._kept:
+            output[name] = batch[name]
+        return output

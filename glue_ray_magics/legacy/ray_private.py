@@ -1,0 +1,148 @@
+"""Every private name of Ray that the layer relies on; a test fails when one of them moves.
+
+Importing this module imports nothing of Ray.
+"""
+
+from __future__ import annotations
+
+import importlib
+import sys
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+_SESSION = "ray.train._internal.session"
+_STORAGE = "ray.train._internal.storage"
+
+# Module, target and our wrapper, as in `patches`.
+PATCHES = [
+    (_STORAGE, "StorageContext.__init__", "storage:init_storage"),
+    (_STORAGE, "StorageContext.persist_current_checkpoint", "storage:persist"),
+    ("ray.tune", "Trainable.restore", "storage:restore_trainable"),
+    ("ray.tune", "Trainable._report_class_trainable_checkpoint", "storage:save_trainable"),
+    (
+        "ray.tune.execution.tune_controller",
+        "TuneController._process_trial_result",
+        "tuning:process_result",
+    ),
+]
+
+# Where a class-based Trainable's dict is kept.
+TRAINABLE_DICT_FILE = "_dict_checkpoint.pkl"
+
+
+def v1_session() -> Any:
+    """The session of this Train V1 worker or Tune trial, or None."""
+    return importlib.import_module(_SESSION).get_session()
+
+
+def v1_session_function(name: str) -> Callable[..., Any]:
+    function: Callable[..., Any] = getattr(importlib.import_module(_SESSION), name)
+    return function
+
+
+def in_v2_worker() -> bool:
+    module = sys.modules.get("ray.train.v2._internal.util")
+    return module is not None and bool(module._in_ray_train_worker())
+
+
+def use_v1_functions() -> None:
+    """Make the functions of `ray.train` those of Train V1, for the life of this process."""
+    import ray.train
+    from ray.train import context
+
+    ray.train.get_context = context.get_context
+    if "ray.train.torch" not in sys.modules:
+        return
+    v1 = sys.modules["ray.train.torch.train_loop_utils"]
+    # A training function that imported one of these by name looks it up in V2's module.
+    for holder in ("ray.train.torch", "ray.train.v2.torch.train_loop_utils"):
+        for name in sys.modules["ray.train.torch"].__all__:
+            if holder in sys.modules and name.islower() and hasattr(v1, name):
+                setattr(sys.modules[holder], name, getattr(v1, name))
+
+
+def storage_is_shared(storage: Any) -> bool:
+    """Whether this node sees the experiment's folder."""
+    try:
+        storage._check_validation_file()
+    except RuntimeError:
+        return False
+    return True
+
+
+def training_result(checkpoint: Any, metrics: dict[str, Any]) -> Any:
+    return importlib.import_module(_SESSION)._TrainingResult(checkpoint, metrics)
+
+
+def trainable_storage(trainable: Any) -> Any:
+    return trainable._storage
+
+
+def trial_checkpoints(analysis: Any, trial: Any, metric: str | None) -> list[tuple[Any, Any]]:
+    return list(analysis._get_trial_checkpoints_with_metric(trial, metric))
+
+
+def is_trainer_run(run_arguments: dict[str, Any]) -> bool:
+    """Whether these arguments of `tune.run` come from a trainer's `fit`."""
+    return getattr(run_arguments.get("_entrypoint"), "name", None) == "TRAINER"
+
+
+def end_interrupted_run(error: BaseException) -> None:
+    """Save and release what `tune.run` holds, which it does itself only after an Exception."""
+    from ray.tune.execution.tune_controller import TuneController
+
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        controller = frame.f_locals.get("runner")
+        if isinstance(controller, TuneController):
+            try:
+                controller.checkpoint(force=True, wait=True)
+            finally:
+                controller.cleanup()
+            return
+
+
+def lacks_base_state(preprocessor: Any) -> bool:
+    return not hasattr(preprocessor, "_stat_computation_plan")
+
+
+class V1Trainer:
+    """Goes before one of Train V1's trainers among a class's bases, and opens it to us."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+
+    def _log_v2_deprecation_warnings(self) -> None:
+        """Ray's version refuses to go on while V2 is enabled."""
+
+    def _backend_executor_cls(self, **arguments: Any) -> Any:
+        from ray.train._internal.backend_executor import BackendExecutor
+
+        executor = BackendExecutor(**arguments)
+        start = executor.start
+        executor.start = lambda: start(initialization_hook=self.worker_setup())
+        return executor
+
+    def worker_setup(self) -> Callable[[], None]:
+        """A function that each worker runs before anything of the user's is unpickled."""
+        raise NotImplementedError
+
+    def _propagate_results(self, results: list[Any]) -> None:
+        # Ray's version builds a plain Checkpoint here, which would lose the old methods.
+        session, metrics = v1_session(), results[0].metrics
+        checkpoint = next((each.checkpoint for each in results if each.checkpoint), None)
+        if checkpoint is not None:
+            session.storage._update_checkpoint_index(metrics)
+        session._report_training_result(training_result(checkpoint, metrics))
+
+
+def make_unfittable(cls: Any) -> Any:
+    """A class decorator for a Preprocessor that learns nothing from data."""
+    cls._is_fittable = False
+    return cls
+
+
+def handle_checkpoint_config(cls: Any) -> Any:
+    """A class decorator for a trainer that obeys `checkpoint_frequency` and `checkpoint_at_end`."""
+    cls._handles_checkpoint_freq = cls._handles_checkpoint_at_end = True
+    return cls

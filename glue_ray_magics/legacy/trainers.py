@@ -1,0 +1,160 @@
+"""Old-style trainers: Train V1's, with the preprocessor and the datasets of Ray 2.4."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import ray.air
+import ray.train
+from ray.train import data_parallel_trainer
+from ray.train.base_trainer import TrainingFailedError
+
+from glue_ray_magics.legacy import install, ray_private, session, storage
+from glue_ray_magics.legacy.checkpoint import Checkpoint
+from glue_ray_magics.legacy.ingest import DatasetConfig, Ingest
+
+
+class DataParallelTrainer(ray_private.V1Trainer, data_parallel_trainer.DataParallelTrainer):  # type: ignore[misc]
+    """Ray builds a trainer twice from the same arguments: on the driver, and in the trial."""
+
+    def __init__(
+        self,
+        train_loop_per_worker: Callable[..., Any],
+        *,
+        preprocessor: Any = None,
+        dataset_config: dict[str, DatasetConfig] | Any = None,
+        scaling_config: Any = None,
+        run_config: Any = None,
+        resume_from_checkpoint: Any = None,
+        **arguments: Any,
+    ) -> None:
+        if preprocessor is not None and not isinstance(preprocessor, ray.data.Preprocessor):
+            raise ValueError(
+                f"`preprocessor` must be a Preprocessor, not {type(preprocessor).__name__}. "
+                "Wrap a function in BatchMapper, and several preprocessors in Chain."
+            )
+        self.preprocessor = preprocessor
+        self._ingest = self._plan_ingest(dataset_config, arguments.get("datasets") or {})
+        super().__init__(
+            train_loop_per_worker,
+            dataset_config=self._ingest,
+            scaling_config=_as_v1(scaling_config, ray.air.ScalingConfig),
+            run_config=_as_v1(run_config, ray.air.RunConfig),
+            resume_from_checkpoint=resume_from_checkpoint,
+            **arguments,
+        )
+
+    def _plan_ingest(self, dataset_config: Any, datasets: dict[str, Any]) -> Ingest:
+        return Ingest(dataset_config, list(datasets))
+
+    @property
+    def resume_from_checkpoint(self) -> Any:
+        return self.starting_checkpoint
+
+    def fit(self) -> Any:
+        try:
+            return super().fit()
+        except TrainingFailedError as error:
+            cause = error.__cause__
+            if cause is None:
+                raise
+            # Ray's message does not name the fault, and is all that nbconvert's last line shows.
+            raise TrainingFailedError(f"Training failed: {_summary(cause)}") from cause
+
+    def as_trainable(self) -> Any:
+        trainable = super().as_trainable()
+        trainable.old_style = True
+        return trainable
+
+    def setup(self) -> None:
+        _quieten()
+        self.datasets = self._ingest.preprocess(self.datasets, self.preprocessor)
+        storage.attach_preprocessor(self.preprocessor)
+        if self.starting_checkpoint is not None:
+            self.starting_checkpoint = Checkpoint.adopt(self.starting_checkpoint).in_memory()
+
+    def worker_setup(self) -> Callable[[], None]:
+        return _set_up_worker
+
+
+class TensorflowTrainer(DataParallelTrainer):
+    def __init__(
+        self,
+        train_loop_per_worker: Callable[..., Any],
+        *,
+        tensorflow_config: Any = None,
+        **arguments: Any,
+    ) -> None:
+        from ray.train.tensorflow import TensorflowConfig
+
+        backend = tensorflow_config or TensorflowConfig()
+        super().__init__(train_loop_per_worker, backend_config=backend, **arguments)
+
+
+class TorchTrainer(DataParallelTrainer):
+    def __init__(
+        self,
+        train_loop_per_worker: Callable[..., Any],
+        *,
+        torch_config: Any = None,
+        **arguments: Any,
+    ) -> None:
+        from ray.train.torch import TorchConfig
+
+        backend = torch_config or TorchConfig()
+        super().__init__(train_loop_per_worker, backend_config=backend, **arguments)
+
+    def worker_setup(self) -> Callable[[], None]:
+        return _set_up_torch_worker
+
+
+def _set_up_worker() -> None:
+    """Runs in a process that serves this one trainer, so it may change `ray.train` for good."""
+    install()
+    _quieten()
+    ray_private.use_v1_functions()
+    ray.train.report = session.train_report
+    ray.train.get_checkpoint = session.get_checkpoint
+    ray.train.get_dataset_shard = session.get_dataset_shard
+
+
+def _set_up_torch_worker() -> None:
+    import ray.train.torch  # noqa: F401
+
+    _set_up_worker()
+
+
+def _quieten() -> None:
+    """Ray logs several lines for each checkpoint and for each pass over a dataset."""
+    for name in ("ray.data", "ray.train", "ray.tune"):
+        logging.getLogger(name).setLevel(logging.WARNING)
+
+
+def _as_v1(config: Any, v1_class: Any) -> Any:
+    """Train V1's form of a config, which may be a dict, or Train V2's beside an old argument."""
+    if isinstance(config, dict):
+        return v1_class(**config)
+    if not dataclasses.is_dataclass(config) or ".v2." not in type(config).__module__:
+        return config
+    nested = {
+        "checkpoint_config": ray.air.CheckpointConfig,
+        "failure_config": ray.air.FailureConfig,
+    }
+    values = {}
+    for field in dataclasses.fields(v1_class):
+        value = getattr(config, field.name, None)
+        # V2 fills the fields that it dropped with a placeholder.
+        if value is not None and not (isinstance(value, str) and value == "DEPRECATED"):
+            values[field.name] = (
+                _as_v1(value, nested[field.name]) if field.name in nested else value
+            )
+    return v1_class(**values)
+
+
+def _summary(error: BaseException) -> str:
+    while isinstance(inner := getattr(error, "cause", None), BaseException):
+        error = inner
+    return f"{type(error).__name__}: {error}"
