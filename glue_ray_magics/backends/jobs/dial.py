@@ -1,0 +1,129 @@
+"""The notebook's end of the dashboard link."""
+
+from __future__ import annotations
+
+import datetime
+import secrets
+import ssl
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+
+from glue_ray_magics.backends.jobs.dashboard import Dashboard
+from glue_ray_magics.link.connection import Connection
+from glue_ray_magics.link.dashboard import Knock, Names, decode_lines
+from glue_ray_magics.link.frames import LinkBroken
+from glue_ray_magics.link.record_stream import Pace, RecordStream
+from glue_ray_magics.link.tls_connection import TlsConnection, new_context
+
+PACE = Pace(asks=True, fastest=0.002, streaming=0.05, slowest=1.5, linger=0.0)
+_KNOCK_AGAIN_SECONDS = 1.5
+
+
+class NotebookMailboxes:
+    def __init__(self, dashboard: Dashboard, node_id: str, names: Names, attachment: str) -> None:
+        self._dashboard = dashboard
+        self._node_id = node_id
+        self._names = names
+        self._attachment = attachment
+        self._posted = self._released = 0
+
+    def post(self, number: int, record: bytes) -> None:
+        self._posted = number + 1
+        self._dashboard.put_package(self._names.up_record(self._attachment, number), record)
+
+    def collect(self, number: int) -> Iterator[bytes]:
+        listed = self._dashboard.log_file(self._node_id, self._names.down_list(self._attachment))
+        for expected, (found, record) in enumerate(decode_lines(listed, number), number):
+            if found != expected:
+                raise LinkBroken("a record is missing from the cluster's log folder")
+            yield record or self._fetch(found)
+
+    def release(self, count: int) -> None:
+        self._released = count
+
+    def close(self, *, orderly: bool) -> None:
+        if not orderly:
+            # If the agent is gone, nobody else will remove these.
+            unread = range(self._released, self._posted)
+            self._dashboard.expire_packages(
+                self._names.up_record(self._attachment, number) for number in unread
+            )
+
+    def _fetch(self, number: int) -> bytes:
+        name = self._names.down_record(self._attachment, number)
+        for _, record in decode_lines(self._dashboard.log_file(self._node_id, name), number):
+            return record
+        raise LinkBroken("an answer was cut short; proxies must pass answers of 1 MB")
+
+
+def dial(
+    dashboard: Dashboard,
+    node_id: str,
+    names: Names,
+    *,
+    check_job: Callable[[], object],
+    seconds: float,
+    pace: Pace = PACE,
+) -> Connection:
+    """Knock until the agent answers. `check_job` raises if it never will."""
+    context, certificate = new_identity()
+    knock = Knock(secrets.token_hex(8), certificate)
+    try:
+        _knock(dashboard, node_id, names, knock, check_job, time.monotonic() + seconds)
+    except BaseException:
+        dashboard.expire_packages([names.knock])
+        raise
+    mailboxes = NotebookMailboxes(dashboard, node_id, names, knock.attachment)
+    return TlsConnection(RecordStream(mailboxes, pace), context)
+
+
+def _knock(
+    dashboard: Dashboard,
+    node_id: str,
+    names: Names,
+    knock: Knock,
+    check_job: Callable[[], object],
+    deadline: float,
+) -> None:
+    while time.monotonic() < deadline:
+        # Repeated, because another notebook's knock may replace ours.
+        dashboard.put_package(names.knock, knock.encode())
+        knocked = time.monotonic()
+        while (waited := time.monotonic() - knocked) < _KNOCK_AGAIN_SECONDS:
+            time.sleep(0.02 + waited / 10)
+            if dashboard.log_names(node_id, names.down_list(knock.attachment)):
+                return
+        check_job()
+    raise LinkBroken("the session's job is running, but does not answer")
+
+
+def new_identity() -> tuple[ssl.SSLContext, str]:
+    """A TLS server context with a new key, and its certificate."""
+    key = ec.generate_private_key(ec.SECP256R1())
+    name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "glue-ray")])
+    certificate = (
+        x509.CertificateBuilder(name, name, key.public_key(), x509.random_serial_number())
+        # It is trusted for one attachment, whatever the cluster's clock says.
+        .not_valid_before(datetime.datetime(1970, 1, 2))
+        .not_valid_after(datetime.datetime(9999, 1, 1))
+        .sign(key, hashes.SHA256())
+        .public_bytes(serialization.Encoding.PEM)
+    )
+    # The ssl module reads keys only from files, so this one is written encrypted.
+    password = secrets.token_hex(32).encode()
+    locked_key = key.private_bytes(
+        serialization.Encoding.PEM,
+        serialization.PrivateFormat.PKCS8,
+        serialization.BestAvailableEncryption(password),
+    )
+    context = new_context(server=True)
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(locked_key + certificate)
+        file.flush()
+        context.load_cert_chain(file.name, password=password)
+    return context, certificate.decode()

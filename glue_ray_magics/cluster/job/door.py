@@ -1,0 +1,141 @@
+"""The agent's end of the dashboard link: it answers knocks, and turns each into a connection."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import queue
+import ssl
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator
+from pathlib import Path
+
+from glue_ray_magics.cluster.job.ray_private import Store
+from glue_ray_magics.link.connection import Connection
+from glue_ray_magics.link.dashboard import Knock, Names, encode_line
+from glue_ray_magics.link.frames import LinkBroken
+from glue_ray_magics.link.record_stream import Pace, RecordStream
+from glue_ray_magics.link.tls_connection import TlsConnection, context_trusting
+
+PACE = Pace(asks=False, fastest=0.001, streaming=0.02, slowest=0.125, linger=5.0, silence=28.0)
+_KNOCK_SECONDS = 0.4
+_LISTED_RECORD_BYTES = 12_000  # a full window of these stays under 1 MB
+_STALE_LIST_BYTES = 8_000
+
+_log = logging.getLogger(__name__)
+
+
+class ClusterMailboxes:
+    def __init__(self, store: Store, folder: Path, names: Names, attachment: str) -> None:
+        self._store = store
+        self._folder = folder
+        self._names = names
+        self._attachment = attachment
+        self._list = folder / names.down_list(attachment)
+        self._writing = threading.Lock()
+        self._lines: deque[tuple[int, bytes, Path | None]] = deque()
+        self._stale_bytes = 0
+
+    def post(self, number: int, record: bytes) -> None:
+        own_file = None
+        if len(record) > _LISTED_RECORD_BYTES:
+            own_file = self._folder / self._names.down_record(self._attachment, number)
+            own_file.write_bytes(encode_line(number, record))
+        line = encode_line(number, b"" if own_file else record)
+        with self._writing, self._list.open("ab") as file:
+            self._lines.append((number, line, own_file))
+            file.write(line)
+
+    def collect(self, number: int) -> Iterator[bytes]:
+        name = self._names.up_record(self._attachment, number)
+        record = self._store.get(name)
+        if record is not None:
+            yield record
+            self._store.delete(name)
+
+    def release(self, count: int) -> None:
+        with self._writing:
+            while self._lines and self._lines[0][0] < count:
+                _, line, own_file = self._lines.popleft()
+                self._stale_bytes += len(line)
+                if own_file:
+                    own_file.unlink(missing_ok=True)
+            if self._stale_bytes > _STALE_LIST_BYTES:
+                # Replaced in one step, since Ray may be reading it.
+                shorter = self._list.with_suffix(".new")
+                shorter.write_bytes(b"".join(line for _, line, _ in self._lines))
+                shorter.replace(self._list)
+                self._stale_bytes = 0
+
+    def close(self, *, orderly: bool) -> None:
+        sweep(self._store, self._folder, self._names.attachment(self._attachment))
+
+
+def sweep(store: Store, folder: Path, prefix: str) -> None:
+    for path in folder.glob(f"{prefix}*"):
+        if path.suffix in (".frames", ".new"):
+            path.unlink(missing_ok=True)
+    with contextlib.suppress(LinkBroken):  # then the cluster is going, and its keys with it
+        store.delete_all(prefix)
+
+
+class Door:
+    def __init__(self, store: Store, folder: Path, names: Names, pace: Pace = PACE) -> None:
+        self._store = store
+        self._folder = folder
+        self._names = names
+        self._pace = pace
+        self._connections: queue.SimpleQueue[Connection] = queue.SimpleQueue()
+        self._streams: list[RecordStream] = []
+        self._answered: deque[str] = deque(maxlen=100)
+        self._closed = threading.Event()
+        self._watcher = threading.Thread(target=self._watch, name="glue-ray-door", daemon=True)
+        self._watcher.start()
+
+    def accept(self) -> Connection:
+        return self._connections.get()
+
+    def close(self) -> None:
+        """Give notebooks a moment to collect their last frames, then remove every trace."""
+        self._closed.set()
+        self._watcher.join(self._pace.linger)
+        for stream in self._streams:
+            stream.close()
+        deadline = time.monotonic() + self._pace.linger + 1
+        for stream in self._streams:
+            stream.wait_until_finished(max(deadline - time.monotonic(), 0))
+        sweep(self._store, self._folder, self._names.prefix)
+
+    def _watch(self) -> None:
+        last_knock = time.monotonic()
+        # One knock makes another likely: the line is bad, or the session is new.
+        while not self._closed.wait(
+            min(0.02 + (time.monotonic() - last_knock) / 20, _KNOCK_SECONDS)
+        ):
+            try:
+                data = self._store.get(self._names.knock)
+                if data is not None:
+                    last_knock = time.monotonic()
+                    self._store.delete(self._names.knock)
+                    self._answer(Knock.decode(data))
+            except (LinkBroken, ssl.SSLError, ValueError) as error:
+                _log.warning("Could not answer a notebook: %s", error)
+                self._closed.wait(1)
+
+    def _answer(self, knock: Knock) -> None:
+        if knock.attachment in self._answered:
+            return
+        self._answered.append(knock.attachment)
+        context = context_trusting(knock.certificate)
+        mailboxes = ClusterMailboxes(self._store, self._folder, self._names, knock.attachment)
+        stream = RecordStream(mailboxes, self._pace)
+        self._streams = [*(s for s in self._streams if not s.wait_until_finished(0)), stream]
+
+        def shake_hands() -> None:
+            with contextlib.suppress(LinkBroken):
+                self._connections.put(TlsConnection(stream, context))
+
+        # A notebook that vanishes half way must not hold up the next.
+        threading.Thread(target=shake_hands, name="glue-ray-handshake", daemon=True).start()

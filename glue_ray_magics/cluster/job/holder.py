@@ -1,0 +1,115 @@
+"""A Ray driver beside the session kernel: it holds nodes, and sees that they get the packages.
+
+The kernel cannot do the holding, since a cell's `ray.init` may reconnect it. Ray frees a driver's
+placement group when the driver exits, however that happens.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import queue
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from glue_ray_magics.cluster.job.nodes import bring_packages, other_nodes
+from glue_ray_magics.link.errors import SessionStartError, describe_error, rebuild_error
+
+_NODE_WAIT_SECONDS = 10
+# A sliver of a CPU would keep a task that needs the whole node from ever running.
+_BUNDLE = {"memory": 2**20}
+
+
+class Holder:
+    """The agent's handle on that process."""
+
+    def __init__(self, prefix: str, runtime_env: dict[str, Any], nodes: int, steps: int) -> None:
+        self._events: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
+        events, events_end = os.pipe()
+        orders = {"prefix": prefix, "runtime_env": runtime_env, "nodes": nodes, "steps": steps}
+        self._process = subprocess.Popen(
+            [sys.executable, "-m", __name__, str(events_end)],
+            env={k: v for k, v in os.environ.items() if k != "RAY_JOB_CONFIG_JSON_ENV_VAR"},
+            stdin=subprocess.PIPE,
+            pass_fds=[events_end],
+        )
+        os.close(events_end)
+        assert self._process.stdin
+        self._process.stdin.write(json.dumps(orders).encode() + b"\n")
+        self._process.stdin.flush()
+        threading.Thread(target=self._listen, args=[events], daemon=True).start()
+
+    def wait(self, report: Callable[[str], None], cancelled: threading.Event) -> list[str]:
+        """Return notes for the user, once the nodes are ready. Raises GlueRayError."""
+        while not cancelled.is_set():
+            try:
+                event = self._events.get(timeout=0.2)
+            except queue.Empty:
+                continue
+            if "error" in event:
+                raise rebuild_error(event["error"])
+            if "notes" in event:
+                return list(event["notes"])
+            report(event["step"])
+        raise SessionStartError("The session was stopped while it started.")
+
+    def close(self) -> None:
+        assert self._process.stdin
+        self._process.stdin.close()
+        try:
+            self._process.wait(3)
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+            self._process.wait()
+
+    def _listen(self, events: int) -> None:
+        with open(events, "rb") as lines:
+            for line in lines:
+                self._events.put(json.loads(line))
+        died = SessionStartError("The cluster's nodes could not be prepared; see %session_logs.")
+        self._events.put({"error": describe_error(died)})
+
+
+def _hold(nodes: int, report: Callable[[str], None]) -> list[str]:
+    from ray.util.placement_group import placement_group
+
+    report(f"Asking for {nodes} nodes")
+    # Unlike the autoscaler's request_resources, this leaves other users' requests alone.
+    group = placement_group([_BUNDLE] * nodes, strategy="STRICT_SPREAD")
+    if group.wait(_NODE_WAIT_SECONDS):
+        return []
+    return [
+        f"%min_workers asks for {nodes} nodes, and the cluster has {len(other_nodes()) + 1}. "
+        "The request stands: more will join if the cluster can grow that far."
+    ]
+
+
+def main(events: int) -> None:
+    import ray
+
+    def tell(**event: object) -> None:
+        os.write(events, json.dumps(event).encode() + b"\n")
+
+    def report(step: str) -> None:
+        tell(step=step)
+
+    os.set_inheritable(events, False)
+    orders = json.loads(sys.stdin.readline())
+    try:
+        ray.init(runtime_env=orders["runtime_env"], log_to_driver=False, logging_level="error")
+        notes = _hold(orders["nodes"], report) if orders["nodes"] > 1 else []
+        if orders["steps"]:
+            notes += bring_packages(orders["prefix"], orders["steps"], report)
+    except Exception as error:
+        tell(error=describe_error(error))
+        return
+    tell(notes=notes)
+    if orders["nodes"] > 1:
+        sys.stdin.read()
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))

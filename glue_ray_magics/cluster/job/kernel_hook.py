@@ -1,0 +1,51 @@
+"""What the session kernel does differently as part of a job."""
+
+from __future__ import annotations
+
+import os
+from typing import TYPE_CHECKING
+
+from glue_ray_magics.cluster import pip_magic
+from glue_ray_magics.cluster.job import storage_warning
+from glue_ray_magics.cluster.job.node_folder import STEPS_NEEDED
+from glue_ray_magics.cluster.job.nodes import bring_packages
+from glue_ray_magics.cluster.job.ray_private import Store
+from glue_ray_magics.cluster.job.recipe import Shelf
+from glue_ray_magics.link.dashboard import Names
+from glue_ray_magics.link.package_files import send_file
+from glue_ray_magics.link.spec import SessionSpec
+
+if TYPE_CHECKING:
+    from IPython.core.interactiveshell import InteractiveShell
+
+
+def install(shell: InteractiveShell, spec: SessionSpec) -> None:
+    names, address = Names.of(spec.session_id), os.environ["RAY_ADDRESS"]
+
+    def install_on_other_nodes(arguments: list[str]) -> None:
+        import ray
+
+        from glue_ray_magics.cluster.ray_connection import extend_runtime_env
+
+        shelf = Shelf(Store(address), names)
+        recipe = shelf.recipe()
+        assert recipe
+        recipe.installs.append(
+            {
+                "arguments": [send_file(each, shelf.put_part) for each in arguments],
+                # A cell may have named an index with %env.
+                "variables": {
+                    name: value
+                    for name, value in os.environ.items()
+                    if name.startswith(("PIP_", "UV_"))
+                },
+            }
+        )
+        shelf.publish(recipe)
+        extend_runtime_env({"env_vars": {STEPS_NEEDED: str(recipe.steps)}})
+        if ray.is_initialized():
+            for note in bring_packages(names.prefix, recipe.steps, lambda step: None):
+                print(note)
+
+    pip_magic.register(shell, install_on_other_nodes)
+    storage_warning.install()

@@ -1,0 +1,79 @@
+"""Where a session's job keeps things on the head, and how they are removed."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import json
+import os
+import re
+import shutil
+import sys
+import tempfile
+from dataclasses import asdict
+from pathlib import Path
+
+from glue_ray_magics.cluster.job.node_folder import NodeFolder
+from glue_ray_magics.cluster.site import Ending
+from glue_ray_magics.link.dashboard import ENDING_MARK, Names
+from glue_ray_magics.link.redact import redact
+from glue_ray_magics.link.session_log import SessionLog
+
+_LONGEST_TEMPORARY_PATH = 50  # a socket's whole path has about 100 bytes
+_KEPT_LOG_CHARACTERS = 200_000
+_NAMED_FILES = 10
+
+
+class Places:
+    def __init__(self, session_id: str) -> None:
+        self.names = Names.of(session_id)
+        self.ray_logs = _own_output().parent
+        self.node = NodeFolder(self.names.prefix)
+        self.node.create()
+        short = len(tempfile.gettempdir()) <= _LONGEST_TEMPORARY_PATH
+        self.private = Path(tempfile.mkdtemp(prefix="glue-ray-", dir=None if short else "/tmp"))
+        self.work = _new_working_folder(session_id)
+
+    def left_files(self) -> list[str]:
+        """Lines that name what the session leaves in its working folder."""
+        try:
+            entries = sorted(self.work.iterdir())
+        except OSError:
+            return []
+        names = [f"{entry.name}/" if entry.is_dir() else entry.name for entry in entries]
+        if len(names) > _NAMED_FILES:
+            names[_NAMED_FILES:] = [f"and {len(names) - _NAMED_FILES} more"]
+        return [f"Left on the cluster's head, in {self.work}: {', '.join(names)}"] if names else []
+
+    def close(self, ending: Ending) -> None:
+        """Move the session's log and ending to the job's log, which outlives us, and tidy up."""
+        with contextlib.suppress(OSError):
+            self.work.rmdir()  # if it is empty
+        with contextlib.suppress(OSError):
+            log = SessionLog(self.private).read()[-_KEPT_LOG_CHARACTERS:]
+            mark = json.dumps(asdict(Ending(redact(ending.reason), ending.failed)))
+            sys.stdout.buffer.write(f"{log}{ENDING_MARK}{mark}\n".encode(errors="replace"))
+            sys.stdout.flush()
+        for folder in (self.node.path, self.private):
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def _own_output() -> Path:
+    """Ray sends a job's output to a file in its log folder, and tells the job of neither."""
+    if sys.platform == "darwin":
+        path = os.fsdecode(fcntl.fcntl(1, fcntl.F_GETPATH, bytes(1024)).rstrip(b"\0"))
+    else:
+        path = os.readlink("/proc/self/fd/1")
+    if not os.path.isfile(path):
+        raise SystemExit(f"Cannot find Ray's log folder: this job's output goes to {path}.")
+    return Path(path)
+
+
+def _new_working_folder(session_id: str) -> Path:
+    name = re.sub(r"[^\w-]", "_", session_id, flags=re.ASCII)[-100:]
+    try:
+        folder = Path.home() / "glue-ray-sessions" / name
+        folder.mkdir(mode=0o700, parents=True)
+    except (OSError, RuntimeError):  # containers often have no home that can be written
+        return Path(tempfile.mkdtemp(prefix=f"{name}-"))
+    return folder

@@ -1,0 +1,92 @@
+"""How to give a node the session's packages. It lives in the cluster's key-value store.
+
+The dashboard cannot read that store, and Ray does not log it, so it is also how secret variables
+reach workers.
+"""
+
+from __future__ import annotations
+
+import json
+import sys
+import threading
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from glue_ray_magics.cluster.environment import Environment, build_environment
+from glue_ray_magics.cluster.job.node_folder import NodeFolder
+from glue_ray_magics.cluster.job.ray_private import Store
+from glue_ray_magics.link.dashboard import Names
+from glue_ray_magics.link.package_files import fetch_file
+from glue_ray_magics.link.redact import redact_value
+
+
+def is_secret(name: str, value: str) -> bool:
+    return redact_value(name, value) != value
+
+
+@dataclass
+class Recipe:
+    """Its first step builds the environment; each later one repeats a `%pip install`."""
+
+    requirements: list[str]
+    variables: dict[str, str]
+    seconds: float
+    installs: list[dict[str, Any]] = field(default_factory=list)  # {arguments, variables}
+
+    @property
+    def steps(self) -> int:
+        return 1 + len(self.installs)
+
+    @property
+    def secrets(self) -> dict[str, str]:
+        return {name: value for name, value in self.variables.items() if is_secret(name, value)}
+
+
+class Shelf:
+    """A session's recipe, and the files that it names."""
+
+    def __init__(self, store: Store, names: Names) -> None:
+        self._store = store
+        self._names = names
+
+    def recipe(self) -> Recipe | None:
+        """None once the session has ended."""
+        data = self._store.get(self._names.recipe)
+        return None if data is None else Recipe(**json.loads(data))
+
+    def publish(self, recipe: Recipe) -> None:
+        self._store.put(self._names.recipe, json.dumps(asdict(recipe)).encode())
+
+    def put_part(self, digest: str, number: int, part: bytes) -> None:
+        self._store.put(self._names.file_part(digest, number), part)
+
+    def with_local_files(self, requirements: list[str], folder: NodeFolder) -> list[str]:
+        return [fetch_file(each, self._get_part, folder.files) for each in requirements]
+
+    def build(
+        self,
+        recipe: Recipe,
+        folder: NodeFolder,
+        report: Callable[[str], None],
+        cancelled: threading.Event,
+    ) -> Environment:
+        """Take the recipe's first step on this node."""
+        environment = build_environment(
+            self.with_local_files(recipe.requirements, folder),
+            layer=folder.layer,
+            variables=recipe.variables,
+            report=report,
+            cancelled=cancelled,
+            startup_module="glue_ray_magics.cluster.process_setup",
+            timeout=recipe.seconds,
+        )
+        folder.update(
+            paths=[str(path) for path in environment.site_paths],
+            base=sys.prefix,
+            variables={**recipe.secrets, **environment.variables},
+        )
+        return environment
+
+    def _get_part(self, digest: str, number: int) -> bytes | None:
+        return self._store.get(self._names.file_part(digest, number))

@@ -1,0 +1,98 @@
+"""Warns before Ray Train starts on nodes that do not share its storage folder.
+
+Ray finds that out only at the first checkpoint, which may be hours in.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import sys
+import tempfile
+from collections.abc import Sequence
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+from glue_ray_magics.cluster.job.nodes import ask_nodes, other_nodes
+from glue_ray_magics.cluster.job.ray_private import TRAINER_BASES
+from glue_ray_magics.link.dashboard import version_of
+
+_FIRST_RAY_WITHOUT_SYNCING = (2, 7)
+_PROBE_SECONDS = 15
+
+
+def install() -> None:
+    import ray
+
+    if version_of(ray.__version__) >= _FIRST_RAY_WITHOUT_SYNCING:
+        sys.meta_path.insert(0, _Finder())
+        for name in TRAINER_BASES.keys() & sys.modules.keys():
+            _wrap_fit(sys.modules[name])
+
+
+def warning_for(trainer: Any) -> str | None:
+    import ray
+
+    # Old-style trainers bring their checkpoints to the head themselves.
+    if any(kind.__module__.startswith("glue_ray_magics.") for kind in type(trainer).__mro__):
+        return None
+    config = trainer.run_config
+    path = str(config.storage_path or "~/ray_results").removeprefix("file://")
+    if "://" in path or config.storage_filesystem or not ray.is_initialized():
+        return None
+    path = os.path.abspath(os.path.expanduser(path))
+    if not (nodes := other_nodes()):
+        return None
+    os.makedirs(path, exist_ok=True)
+    with tempfile.NamedTemporaryFile(dir=path, prefix=".shared-") as marker:
+        answers = ask_nodes(nodes, _PROBE_SECONDS, _exists, marker.name)
+    if all(answers.values()):
+        return None
+    return (
+        f"Warning: Ray Train will save to {path}, which the cluster's other nodes do not share "
+        "with its head, so a checkpoint from a worker there will fail. Give "
+        'RunConfig(storage_path=...) a bucket ("s3://...") or a folder that every node mounts.'
+    )
+
+
+def _exists(path: str) -> bool:
+    return os.path.exists(path)
+
+
+def _wrap_fit(module: ModuleType) -> None:
+    base = getattr(module, TRAINER_BASES[module.__name__])
+    original = base.fit
+
+    @functools.wraps(original)
+    def fit(self: Any, *arguments: Any, **keywords: Any) -> Any:
+        with contextlib.suppress(OSError):  # Ray explains a folder that cannot be written
+            if warning := warning_for(self):
+                print(warning, file=sys.stderr, flush=True)
+        return original(self, *arguments, **keywords)
+
+    base.fit = fit
+
+
+class _Finder:
+    """Importing Ray Train takes seconds, so we wait until a cell does."""
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name not in TRAINER_BASES:
+            return None
+        specs = (
+            other.find_spec(name, path, target) for other in sys.meta_path if other is not self
+        )
+        spec = next(filter(None, specs), None)
+        if spec and spec.loader:
+            run = spec.loader.exec_module
+
+            def run_and_wrap(module: ModuleType) -> None:
+                run(module)
+                _wrap_fit(module)
+
+            spec.loader.exec_module = run_and_wrap  # type: ignore[method-assign]
+        return spec

@@ -1,0 +1,121 @@
+"""Frames inside TLS, inside a record stream.
+
+Records pass through Ray's log folder, which log collectors ship elsewhere. TLS gives each
+attachment keys that never leave the two processes, and needs only the standard library on the
+cluster. The notebook is the TLS server, since only it is sure to be able to make a certificate.
+"""
+
+from __future__ import annotations
+
+import ssl
+import threading
+from collections.abc import Sequence
+
+from glue_ray_magics.link.frames import Bytes, Frame, LinkBroken, read_frame
+from glue_ray_magics.link.record_stream import RecordStream
+
+_SLICE_BYTES = 2**19
+
+
+def new_context(*, server: bool) -> ssl.SSLContext:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if server else ssl.PROTOCOL_TLS_CLIENT)
+    context.minimum_version = ssl.TLSVersion.TLSv1_2
+    context.set_ciphers("ECDHE+AESGCM")  # for a cluster whose OpenSSL predates TLS 1.3
+    return context
+
+
+def context_trusting(certificate: str) -> ssl.SSLContext:
+    """The agent's side: it talks to the holder of this certificate's key, and nobody else."""
+    context = new_context(server=False)
+    context.check_hostname = False
+    context.load_verify_locations(cadata=certificate)
+    return context
+
+
+class TlsConnection:
+    def __init__(self, stream: RecordStream, context: ssl.SSLContext) -> None:
+        """Shake hands. Raises LinkBroken, and then has closed the stream."""
+        self._stream = stream
+        self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
+        self._tls = context.wrap_bio(
+            self._incoming, self._outgoing, server_side=context.protocol == ssl.PROTOCOL_TLS_SERVER
+        )
+        self._using_tls = threading.Lock()
+        self._sending = threading.Lock()
+        self._plain = bytearray()
+        try:
+            self._shake_hands()
+        except BaseException:
+            stream.close()
+            raise
+
+    def send(self, frames: Sequence[Frame]) -> None:
+        pieces = [memoryview(piece) for frame in frames for piece in frame.pieces()]
+        with self._sending:
+            try:
+                self._send_pieces([piece.cast("B") for piece in pieces if piece.nbytes])
+            except BaseException:
+                # Half a frame may have gone, as after KeyboardInterrupt; nothing can follow it.
+                self._stream.close()
+                raise
+
+    def receive(self) -> Frame:
+        return read_frame(self._read_exactly)
+
+    def close(self) -> None:
+        self._stream.close()
+
+    def _shake_hands(self) -> None:
+        while True:
+            try:
+                self._tls.do_handshake()
+            except ssl.SSLWantReadError:
+                self._flush()
+                self._incoming.write(self._stream.read())
+            except ssl.SSLError as error:
+                raise LinkBroken(f"the two sides could not agree on a key: {error}") from error
+            else:
+                self._flush()
+                return
+
+    def _send_pieces(self, pieces: list[memoryview]) -> None:
+        if sum(map(len, pieces)) < _SLICE_BYTES:
+            pieces = [memoryview(b"".join(pieces))]
+        for piece in pieces:
+            for start in range(0, len(piece), _SLICE_BYTES):
+                try:
+                    with self._using_tls:
+                        self._tls.write(piece[start : start + _SLICE_BYTES])
+                except ssl.SSLError as error:
+                    raise LinkBroken(f"cannot encrypt: {error}") from error
+                self._flush()
+
+    def _flush(self) -> None:
+        with self._using_tls:
+            sealed = self._outgoing.read()
+        if sealed:
+            self._stream.write(sealed)
+
+    def _read_exactly(self, size: int) -> Bytes:
+        while len(self._plain) < size:
+            if not self._decrypt():
+                sealed = self._stream.read()
+                with self._using_tls:
+                    self._incoming.write(sealed)
+        with memoryview(self._plain) as view:
+            data = bytes(view[:size])
+        del self._plain[:size]
+        return data
+
+    def _decrypt(self) -> bool:
+        try:
+            with self._using_tls:
+                plain = self._tls.read(2**14)
+        except ssl.SSLWantReadError:
+            return False
+        except ssl.SSLError as error:
+            raise LinkBroken(f"the data was changed on its way: {error}") from error
+        if not plain:
+            raise LinkBroken("the other side closed the connection")
+        self._plain += plain
+        return True

@@ -1,0 +1,165 @@
+"""A stock Ray cluster on this machine, which a notebook knows only by its dashboard's address."""
+
+import contextlib
+import json
+import os
+import secrets
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+import requests
+
+ROOT = Path(__file__).parents[2]
+OLD_PYTHON = ROOT / ".venvs/ray24/bin/python"
+OLD_WHEELS = ROOT / ".venvs/wheels39"
+_MARK = "GLUE_RAY_TEST_CLUSTER"
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def wait_until(condition, seconds=60, what=None):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"still waiting for {what or condition}"
+        time.sleep(0.1)
+    return value
+
+
+class Cluster:
+    """Each node has a home and a temporary folder of its own."""
+
+    def __init__(self, folder, *, python=sys.executable, token=True, variables=None):
+        self.folder = Path(folder)
+        self.python = Path(python)
+        self.token = secrets.token_hex(16) if token else None
+        self.port = free_port()
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.gcs_address = None
+        self.ray_folder = Path(tempfile.mkdtemp(prefix="ray", dir="/tmp"))  # short, for sockets
+        self._node_variables = variables or {}
+        self._nodes = []
+
+    @property
+    def variables(self):
+        """What makes a `glue_ray` kernel use this cluster."""
+        token = {"RAY_AUTH_TOKEN": self.token} if self.token else {}
+        return {"GLUE_RAY_CLUSTER": self.url, **token}
+
+    @property
+    def log_folder(self):
+        return self.ray_folder / "session_latest/logs"
+
+    def node_folder(self, number):
+        return self.folder / f"node{number}"
+
+    def add_node(self, *, launcher=(), address=None):
+        number = len(self._nodes)
+        home, temporary = self.node_folder(number) / "home", self.ray_folder / f"t{number}"
+        home.mkdir(parents=True)
+        temporary.mkdir()
+        # Without this file, Ray asks cloud metadata services where it is running.
+        (home / "ray_bootstrap_config.yaml").write_text("{}")
+        options = {
+            "num_cpus": 8,
+            "num_gpus": 0,
+            "object_store_memory": 200 * 2**20,
+            "min_worker_port": 0,
+            "max_worker_port": 0,
+            "dashboard_agent_listen_port": free_port(),
+            "runtime_env_dir_name": f"runtime_resources{number}",
+            "temp_dir": str(self.ray_folder),
+            "node_ip_address": address or "127.0.0.1",
+        }
+        if self.gcs_address:
+            # One monitor for each log folder, or workers' lines would come twice.
+            options.update(gcs_address=self.gcs_address, include_log_monitor=bool(launcher))
+            options.update(node_manager_port=0)
+        else:
+            options.update(include_dashboard=True, dashboard_port=self.port)
+            options.update(dashboard_host=address or "127.0.0.1")
+        variables = {
+            "PATH": f"{self.python.parent}:/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin",
+            "HOME": str(home),
+            "TMPDIR": str(temporary),
+            "RAY_TMPDIR": str(self.ray_folder),
+            "LANG": "C.UTF-8",
+            "RAY_AUTH_MODE": "token" if self.token else "disabled",
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1" if address else "0",
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_USAGE_STATS_REPORT_URL": "nowhere",
+            "RAY_memory_monitor_refresh_ms": "0",
+            "AWS_EC2_METADATA_DISABLED": "true",
+            "NO_GCE_CHECK": "true",
+            _MARK: str(self.ray_folder),
+            **({"RAY_AUTH_TOKEN": self.token} if self.token else {}),
+            **self._node_variables,
+        }
+        log = self.node_folder(number) / "node.log"
+        script = Path(__file__).with_name("node.py")
+        with log.open("w") as output:
+            node = subprocess.Popen(
+                [*launcher, self.python, "-I", script, json.dumps(options)],
+                env=variables,
+                cwd=home,
+                stdin=subprocess.PIPE,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+            )
+        self._nodes.append(node)
+        wait_until(lambda: "node ready" in log.read_text() or node.poll() is not None, 120)
+        assert node.poll() is None, log.read_text()
+        self.gcs_address = log.read_text().split("node ready")[1].split()[0]
+
+    def get(self, path, **query):
+        headers = {"Authorization": f"Bearer {self.token}"} if self.token else {}
+        with requests.Session() as http:
+            http.trust_env = False
+            return http.get(self.url + path, params=query, headers=headers, timeout=30)
+
+    def processes(self):
+        """Everything that this cluster started, however it has since been re-parented."""
+        found = {}
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error):
+                if process.environ().get(_MARK) == str(self.ray_folder):
+                    found.update({each.pid: each for each in process.children(recursive=True)})
+                    found[process.pid] = process
+        return list(found.values())
+
+    def close(self):
+        processes = self.processes()
+        for process in processes:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        for node in self._nodes:
+            node.stdin.close()
+            node.wait()
+        psutil.wait_procs(processes, timeout=2)
+        if not os.environ.get("GLUE_RAY_TEST_KEEP_LOGS"):
+            shutil.rmtree(self.ray_folder, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def stock_cluster(folder, *, nodes=2, **options):
+    with contextlib.closing(Cluster(folder, **options)) as cluster:
+        for _ in range(nodes):
+            cluster.add_node()
+        yield cluster
+
+
+@contextlib.contextmanager
+def running_cluster(tmp_path):
+    """Yields the environment variables that make a `glue_ray` kernel use a two-node cluster."""
+    with stock_cluster(tmp_path) as cluster:
+        yield cluster.variables
