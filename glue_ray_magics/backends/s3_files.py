@@ -7,17 +7,20 @@ from typing import TYPE_CHECKING
 
 from glue_ray_magics.link.errors import TransferError
 from glue_ray_magics.link.redact import redact
+from glue_ray_magics.link.transfers import MAX_TRANSFER_BYTES, format_size
 
 if TYPE_CHECKING:
     from glue_ray_magics.session.settings import Settings
 
 _ADVICE = {
     "404": "there is no such object. Check the bucket and the key",
-    "403": "access is denied, or there is no such object. Check %profile and its s3:GetObject right",
+    "403": "access is denied, or there is no such object. Check that %profile may read it",
 }
 
 
-def download_object(url: str, settings: Settings, folder: Path) -> Path:
+def download_object(
+    url: str, settings: Settings, folder: Path, most_bytes: int = MAX_TRANSFER_BYTES
+) -> Path:
     """Save `s3://bucket/key` in the folder, under the key's last part."""
     from boto3.exceptions import Boto3Error
     from botocore.config import Config
@@ -33,6 +36,11 @@ def download_object(url: str, settings: Settings, folder: Path) -> Path:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         client = aws_session(settings).client("s3", config=patience)
+        size = client.head_object(Bucket=bucket, Key=key)["ContentLength"]
+        if size > most_bytes:
+            raise TransferError(
+                f"{url} has {format_size(size)}, and the limit is {format_size(most_bytes)}."
+            )
         client.download_file(bucket, key, str(folder / name))
     except ClientError as error:
         reason = _ADVICE.get(error.response["Error"]["Code"], str(error))

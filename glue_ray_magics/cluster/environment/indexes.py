@@ -30,7 +30,8 @@ _FOR_UV = {
 _OPTIONS = {*_FOR_UV, "cert", "proxy", "no-index"}
 _LISTS = ("extra-index-url", "find-links", "trusted-host")
 _ALIASES = {"default-timeout": "timeout", "pypi-url": "index-url"}
-_UV_SOURCES = ("UV_DEFAULT_INDEX", "UV_INDEX", "UV_INDEX_URL", "UV_EXTRA_INDEX_URL")
+_UV_EXTRA_SOURCES = ("UV_INDEX", "UV_EXTRA_INDEX_URL")
+_UV_SOURCES = ("UV_DEFAULT_INDEX", "UV_INDEX_URL", *_UV_EXTRA_SOURCES)
 # These would send the install somewhere else.
 _REDIRECTING = ("PIP_TARGET", "PIP_PREFIX", "PIP_ROOT", "UV_SYSTEM_PYTHON", "UV_PYTHON")
 _CREDENTIALS = re.compile(r"(?<=://)([^/\s]*)@")
@@ -88,7 +89,7 @@ class IndexSettings:
         result = self._common()
         from_uv = {
             "index-url": result.get("UV_DEFAULT_INDEX") or result.get("UV_INDEX_URL", ""),
-            "extra-index-url": f"{result.get('UV_INDEX', '')} {result.get('UV_EXTRA_INDEX_URL', '')}",
+            "extra-index-url": " ".join(result.get(name, "") for name in _UV_EXTRA_SOURCES),
             "find-links": result.get("UV_FIND_LINKS", "").replace(",", " "),
             "trusted-host": result.get("UV_INSECURE_HOST", ""),
             "cert": result.get("SSL_CERT_FILE", ""),

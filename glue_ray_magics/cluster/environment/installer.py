@@ -1,8 +1,8 @@
 """Installing, into an empty environment, only what the packages below it lack.
 
 pip sees inherited packages. uv does not, so it is shown a stand-in for each: a .dist-info with the
-package's dependencies and no files. It keeps the stand-ins that fit, replaces the others, and has no
-way to touch the real packages.
+package's dependencies and no files. It keeps the stand-ins that fit, replaces the others, and has
+no way to touch the real packages.
 """
 
 from __future__ import annotations
@@ -71,7 +71,7 @@ def install(
     variables: Mapping[str, str],
     supervision: Supervision,
 ) -> Outcome:
-    """Fill `target`, which can be moved afterwards. After a failure it is the caller's to remove."""
+    """Fill `target`, which can be moved afterwards. After a failure the caller removes it."""
     plan = request.plan
     installer = Installer(target, below, variables, request.index_options)
     installer.prepare()

@@ -82,10 +82,9 @@ def _distributions_in(folder: Path) -> Iterator[Distribution]:
         if suffix not in (".dist-info", ".egg-info") or entry.startswith("~"):
             continue
         location = folder / entry
-        if named := re.fullmatch(r"([^-]+)-(\d[\w.+!]*?)(-py\d.*)?", stem):
-            if "_" not in named[2]:
-                yield Distribution(canonical_name(named[1]), named[2], location)
-                continue
+        if named := re.fullmatch(r"([^-]+)-(\d[a-z\d.+!]*)(-py\d.*)?", stem):
+            yield Distribution(canonical_name(named[1]), named[2], location)
+            continue
         names, versions = (_header_values(location, field) for field in ("Name", "Version"))
         if names and versions:
             yield Distribution(canonical_name(names[0]), versions[0], location)

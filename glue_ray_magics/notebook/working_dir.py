@@ -1,0 +1,110 @@
+"""Keeping a session's working folder and extra modules in step with the settings and the disk."""
+
+from __future__ import annotations
+
+import functools
+import stat
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from glue_ray_magics.link.calls import Caller
+
+if TYPE_CHECKING:
+    from glue_ray_magics.notebook.file_sets import File, FileSet, FileSources
+    from glue_ray_magics.session.settings import Settings
+
+_MODULE_SUFFIXES = (".py", ".so")
+
+
+class SessionFiles:
+    """One for each session. With nothing set it costs nothing; with nothing changed, no call."""
+
+    def __init__(self, settings: Settings, caller: Caller, is_local: bool) -> None:
+        self._settings = settings
+        self._caller = caller
+        self._is_local = is_local
+        # What the session has, for each area that is in use.
+        self._sent: dict[str, FileSet] = {}
+        self._in_place: str | None = None
+        self._digests: dict[str, dict[File, str]] = {}
+
+    def before_cell(self) -> list[str]:
+        """Send what has changed, and return notices. After an error the next call tries again."""
+        modules = self._settings["extra_py_files"] + self._settings["s3_py_modules"]
+        folder, archive = self._settings["working_dir"], self._settings["working_dir_archive"]
+        if not (modules or folder or archive or self._sent):
+            return []
+        from glue_ray_magics.notebook.file_sets import folder_files, within_limits
+
+        notices = self._send("modules", self._sources.modules(modules) if modules else None)
+        is_first = "working_dir" not in self._sent
+        if folder and self._is_local:
+            notices += self._use_in_place(
+                folder, dict(folder_files(Path(folder), _MODULE_SUFFIXES))
+            )
+        elif folder:
+            notices += self._send("working_dir", within_limits(folder_files(Path(folder)), folder))
+        else:
+            files = self._sources.working_folder(archive) if archive else None
+            notices += self._send("working_dir", files)
+        if is_first and archive and folder:
+            notices.append(f"--working-dir has no effect, because %working_dir names {folder}.")
+        elif is_first and archive and self._is_local:
+            notices.append(
+                f"Cells run in a copy of {archive} that ends with the session. "
+                "Keep what they write there with %download."
+            )
+        return notices
+
+    @functools.cached_property
+    def _sources(self) -> FileSources:
+        from glue_ray_magics.notebook.file_sets import FileSources
+
+        return FileSources(self._settings)
+
+    def _use_in_place(self, folder: str, modules: FileSet) -> list[str]:
+        from glue_ray_magics.link.transfers import Source
+        from glue_ray_magics.notebook.transfer_client import Transfer
+
+        before = self._sent["working_dir"] if folder == self._in_place else None
+        if modules == before:
+            return []
+        changed = [name for name, file in (before or {}).items() if modules.get(name) != file]
+        with Transfer(self._caller) as transfer:
+            transfer.open("folders.update", in_place=folder, changed=changed)
+            notices: list[str] = transfer.send(Source([]), lambda size: None)
+        self._in_place, self._sent["working_dir"] = folder, modules
+        return notices
+
+    def _send(self, area: str, files: FileSet | None) -> list[str]:
+        """None gives the area up."""
+        from glue_ray_magics.link.file_trees import Entry
+        from glue_ray_magics.link.transfers import Source
+        from glue_ray_magics.notebook.transfer_client import Transfer
+        from glue_ray_magics.notebook.transfer_progress import Progress
+
+        if files == self._sent.get(area):
+            return []
+        wanted = files or {}
+        known = self._digests.get(area, {})
+        known = self._digests[area] = {f: known.get(f) or f.digest() for f in wanted.values()}
+        digests = {name: known[file] for name, file in wanted.items()}
+        place = {"area": area, "is_local": self._is_local}
+        lacking = self._caller.call("folders.compare", {**place, "digests": digests}).value
+        entries = [Entry("", 0, stat.S_IFDIR, 0), *(wanted[name].entry(name) for name in lacking)]
+        source = Source([wanted[name].readable() for name in lacking])
+        with Transfer(self._caller) as transfer, Progress("Sending files", source.size) as progress:
+            transfer.open(
+                "folders.update",
+                **place,
+                digests=None if files is None else digests,
+                entries=entries,
+            )
+            notices: list[str] = transfer.send(source, progress.advance)
+        if area == "working_dir":
+            self._in_place = None
+        if files is None:
+            del self._sent[area]
+        else:
+            self._sent[area] = files
+        return notices
