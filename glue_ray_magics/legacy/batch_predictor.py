@@ -58,7 +58,8 @@ class BatchPredictor:
     ) -> Any:
         """Predictions for the rows of `data`, in their order.
 
-        `feature_columns` and `keep_columns` name columns of the preprocessed data.
+        `feature_columns` and `keep_columns` name columns of the preprocessed data, as in Ray 2.4.
+        Where they are not among those, they name columns of `data`, as in Ray 2.0.
         """
         if not isinstance(data, (ray.data.Dataset, DatasetPipeline)):
             raise TypeError(
@@ -75,14 +76,19 @@ class BatchPredictor:
         pool = ray.data.ActorPoolStrategy(
             min_size=min_scoring_workers, max_size=max_scoring_workers
         )
+        features, kept = _names(feature_columns), _names(keep_columns)
 
         def score(dataset: Any) -> Any:
             dataset = datasets.ordered(dataset)
-            if (preprocessor := self.get_preprocessor()) is not None:
+            preprocessor = self.get_preprocessor()
+            in_actor = preprocessor is not None and _needs_raw_columns(
+                dataset, preprocessor, features, kept
+            )
+            if preprocessor is not None and not in_actor:
                 dataset = preprocessor.transform(dataset)
             return dataset.map_batches(
                 Predict,
-                fn_constructor_args=([model], feature_columns, keep_columns, predict_kwargs),
+                fn_constructor_args=([model], in_actor, features, kept, predict_kwargs),
                 batch_format=self._predictor_cls.batch_format(),
                 batch_size=batch_size,
                 zero_copy_batch=False,
@@ -111,26 +117,44 @@ class BatchPredictor:
         return f"BatchPredictor(checkpoint={self._checkpoint}, predictor_cls={name})"
 
 
+def _names(columns: list[str] | str | None) -> list[str]:
+    return [columns] if isinstance(columns, str) else list(columns or ())
+
+
+def _needs_raw_columns(
+    dataset: Any, preprocessor: Any, features: list[str], kept: list[str]
+) -> bool:
+    """Whether a column that was asked for is one that the preprocessor takes away."""
+    asked = {*features, *kept}
+    if not asked:
+        return False
+    for row in dataset.limit(1).iter_batches(batch_format="pandas"):
+        if asked <= set(row):
+            return not asked <= set(batches.to_pandas(preprocessor.transform_batch(row)))
+    return False
+
+
 class Predict:
     """One actor of the pool. Ray Data shows this name in its progress."""
 
     def __init__(
         self,
         model: list[Any],
-        feature_columns: list[str] | None,
-        keep_columns: list[str] | None,
+        preprocess: bool,
+        features: list[str],
+        kept: list[str],
         predict_kwargs: dict[str, Any],
     ) -> None:
         predictor_cls, checkpoint, options = ray.get(model[0])
         self._predictor = predictor_cls.from_checkpoint(checkpoint, **options)
-        self._predictor.set_preprocessor(None)
-        self._features = list(feature_columns or ())
-        self._kept = list(keep_columns or ())
+        self._predictor.set_preprocessor(checkpoint.get_preprocessor() if preprocess else None)
+        self._features = features
+        self._kept = kept
         self._predict_kwargs = predict_kwargs
 
     def __call__(self, batch: Any) -> Any:
         if missing := [name for name in self._features + self._kept if name not in batch]:
-            raise ValueError(f"The preprocessed data has no column {missing[0]!r}: {list(batch)}.")
+            raise ValueError(f"The data has no column {missing[0]!r}; it has {list(batch)}.")
         features = batch
         if isinstance(batch, pd.DataFrame):
             batch = batch.reset_index(drop=True)

@@ -11,7 +11,15 @@ from types import ModuleType
 from typing import Any
 
 # The rest of Ray is imported by every worker, which should not pay for our tables.
-_LIBRARIES = ("ray.air", "ray.data", "ray.train", "ray.tune", "ray.util.sgd", "ray.util.ml_utils")
+_LIBRARIES = (
+    "ray.air",
+    "ray.data",
+    "ray.train",
+    "ray.tune",
+    "ray.serve",
+    "ray.util.sgd",
+    "ray.util.ml_utils",
+)
 
 
 def install() -> None:

@@ -7,6 +7,7 @@ meaning outside an old-style run, gain the removed methods, and what they save o
 from __future__ import annotations
 
 import os
+import shutil
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -26,6 +27,18 @@ class TensorflowCheckpoint(Checkpoint):
     def from_model(cls, model: Any, *, preprocessor: Any = None) -> Checkpoint:
         """Keep the weights alone: saving a whole model would need every worker to join in."""
         return cls.from_dict({MODEL_KEY: model.get_weights(), files.PREPROCESSOR_KEY: preprocessor})
+
+    @classmethod
+    def from_saved_model(cls, dir_path: str, *, preprocessor: Any = None) -> Checkpoint:
+        return cls.from_directory(dir_path).with_preprocessor(preprocessor)
+
+    @classmethod
+    def from_h5(cls, file_path: str, *, preprocessor: Any = None) -> Checkpoint:
+        if not os.path.isfile(file_path) or Path(file_path).suffix != ".h5":
+            raise ValueError(f"from_h5 takes the path of an .h5 file, which {file_path} is not.")
+        with tempfile.TemporaryDirectory() as folder:
+            shutil.copy(file_path, folder)
+            return cls.from_saved_model(folder, preprocessor=preprocessor).in_memory()
 
     @classmethod
     def from_ray_2_0_model(cls, model: Any) -> Checkpoint:
@@ -164,6 +177,8 @@ from_dict = _removed_factory("from_dict")
 from_bytes = _removed_factory("from_bytes")
 from_uri = _removed_factory("from_uri")
 from_model = _changed_factory("from_model")
+from_h5 = _changed_factory("from_h5")
+from_saved_model = _changed_factory("from_saved_model")
 from_state_dict = _changed_factory("from_state_dict")
 
 

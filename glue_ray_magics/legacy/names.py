@@ -335,7 +335,7 @@ _PREDICTION = [
     OldName(
         "ray.train.batch_predictor.BatchPredictor",
         "`Dataset.map_batches` with a class",
-        "`predict` computes at once. The preprocessor always runs as a stage of its own.",
+        "`predict` computes at once; `predict_pipelined` streams. `separate_gpu_stage` is ignored.",
         "batch_predictor:BatchPredictor",
         overrides=True,
     ),
@@ -352,6 +352,11 @@ _PREDICTION = [
     _predictor("torch", "TorchPredictor"),
     _predictor("xgboost", "XGBoostPredictor"),
     _removed("ray.train.lightgbm.LightGBMPredictor", "`Dataset.map_batches` with a class"),
+    _removed(
+        "ray.serve.PredictorDeployment",
+        "a deployment of your own that calls the predictor",
+        "ray.serve.air_integrations",
+    ),
     _removed("ray.air.batch_predictor", "`ray.train.batch_predictor`"),
     _removed("ray.air.predictors", "the predictors of `ray.train`"),
 ]

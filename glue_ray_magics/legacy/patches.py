@@ -33,7 +33,7 @@ _ITERATING = ("iter_batches", "iter_rows", "iter_tf_batches", "iter_torch_batche
 PATCHES = [
     Patch("ray.air.config", "RunConfig.__init__", "configs:init_run_config"),
     Patch("ray.air.config", "ScalingConfig.__init__", "configs:init_scaling_config"),
-    Patch("ray.train", "SyncConfig.__init__", "configs:init_sync_config"),
+    Patch("ray.tune", "SyncConfig.__init__", "configs:init_sync_config"),
     Patch("ray.train.data_parallel_trainer", "DataParallelTrainer.__new__", "routing:new_trainer"),
     Patch("ray.train.tensorflow", "TensorflowTrainer.__new__", "routing:new_trainer"),
     Patch("ray.train.torch", "TorchTrainer.__new__", "routing:new_trainer"),
@@ -41,7 +41,9 @@ PATCHES = [
     Patch("ray.train.tensorflow", "TensorflowTrainer.restore", "routing:restore", "class method"),
     Patch("ray.train.torch", "TorchTrainer.restore", "routing:restore", "class method"),
     Patch("ray.train.xgboost", "XGBoostTrainer.restore", "routing:restore", "class method"),
-    *_model_checkpoint("tensorflow", "TensorflowCheckpoint", "from_model"),
+    *_model_checkpoint(
+        "tensorflow", "TensorflowCheckpoint", "from_model", "from_h5", "from_saved_model"
+    ),
     *_model_checkpoint("torch", "TorchCheckpoint", "from_model", "from_state_dict"),
     *_model_checkpoint("xgboost", "XGBoostCheckpoint", "from_model"),
     Patch("ray.train.tensorflow", "TensorflowCheckpoint.get_model", "model_checkpoints:get_model"),

@@ -123,8 +123,23 @@ class _TensorPredictor(Predictor):
 
 
 class TensorflowPredictor(_TensorPredictor):
-    def __init__(self, *, model: Any, preprocessor: Any = None, use_gpu: bool = False) -> None:
+    def __init__(
+        self,
+        model_definition: Callable[[], Any] | None = None,
+        preprocessor: Any = None,
+        model_weights: list[Any] | None = None,
+        use_gpu: bool = False,
+        *,
+        model: Any = None,
+    ) -> None:
+        """Takes `model`, as in Ray 2.4, or its builder and weights, as in Ray 2.0."""
         super().__init__(preprocessor)
+        if model is None:
+            if model_definition is None:
+                raise TypeError("TensorflowPredictor needs `model`, or use its from_checkpoint.")
+            model = model_definition()
+        if model_weights is not None:
+            model.set_weights(model_weights)
         self._model = model
         self.use_gpu = use_gpu
 
@@ -198,8 +213,8 @@ class XGBoostPredictor(Predictor):
     ) -> pd.DataFrame:
         import xgboost
 
-        if batches.TENSOR_COLUMN in data:
-            array = batches.to_numpy(data[[batches.TENSOR_COLUMN]])
+        if len(data.columns) == 1 and len(data) and np.ndim(data.iloc[0, 0]):
+            array = np.stack(data.iloc[:, 0].tolist())
             features = array[:, feature_columns] if feature_columns else array
         else:
             features = data[feature_columns] if feature_columns else data

@@ -29,6 +29,7 @@ PATCHES = [
 
 # Where a class-based Trainable's dict is kept.
 TRAINABLE_DICT_FILE = "_dict_checkpoint.pkl"
+PROGRESS_WARNING_KEY = "ray_data_progress_manager_disabled"
 
 
 def v1_session() -> Any:
@@ -100,6 +101,13 @@ def end_interrupted_run(error: BaseException) -> None:
             finally:
                 controller.cleanup()
             return
+
+
+def skip_progress_bar_warning() -> None:
+    """Ray Data warns in each process that its progress bars are off, unless it already has."""
+    from ray.util.debug import log_once
+
+    log_once(PROGRESS_WARNING_KEY)
 
 
 def lacks_base_state(preprocessor: Any) -> bool:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import logging
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -39,7 +41,7 @@ class DataParallelTrainer(ray_private.V1Trainer, data_parallel_trainer.DataParal
         self.preprocessor = preprocessor
         self._ingest = self._plan_ingest(dataset_config, arguments.get("datasets") or {})
         super().__init__(
-            train_loop_per_worker,
+            _in_own_folder(train_loop_per_worker),
             dataset_config=self._ingest,
             scaling_config=_as_v1(scaling_config, ray.air.ScalingConfig),
             run_config=_as_v1(run_config, ray.air.RunConfig),
@@ -111,6 +113,22 @@ class TorchTrainer(DataParallelTrainer):
         return _set_up_torch_worker
 
 
+def _in_own_folder(train: Callable[..., Any]) -> Callable[..., Any]:
+    """Workers each had a working folder, so programs save to "my_model" on every rank at once."""
+    if not callable(train):
+        raise TypeError(f"`train_loop_per_worker` must be a function, not {train!r}.")
+
+    @functools.wraps(train)
+    def train_in_own_folder(*args: Any) -> Any:
+        if os.environ.get("RAY_CHDIR_TO_TRIAL_DIR") != "0":
+            folder = f"rank_{session.get_world_rank()}"
+            os.makedirs(folder, exist_ok=True)
+            os.chdir(folder)
+        return train(*args)
+
+    return train_in_own_folder
+
+
 def _set_up_worker() -> None:
     """Runs in a process that serves this one trainer, so it may change `ray.train` for good."""
     install()
@@ -131,6 +149,7 @@ def _quieten() -> None:
     """Ray logs several lines for each checkpoint and for each pass over a dataset."""
     for name in ("ray.data", "ray.train", "ray.tune"):
         logging.getLogger(name).setLevel(logging.WARNING)
+    ray_private.skip_progress_bar_warning()
 
 
 def _as_v1(config: Any, v1_class: Any) -> Any:
