@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from glue_ray_magics.link.errors import SettingError
@@ -9,6 +11,8 @@ from glue_ray_magics.session.settings import Settings
 
 if TYPE_CHECKING:
     import boto3
+    import botocore.loaders
+    import botocore.session
 
 
 def aws_session(settings: Settings) -> boto3.Session:
@@ -20,7 +24,7 @@ def aws_session(settings: Settings) -> boto3.Session:
     keys = assumed if isinstance(assumed, dict) else {}
     try:
         session = boto3.Session(
-            profile_name=settings["profile"], region_name=settings["region"], **keys
+            botocore_session=_core(settings["profile"]), region_name=settings["region"], **keys
         )
     except ProfileNotFound as error:
         raise SettingError(
@@ -34,7 +38,6 @@ def aws_session(settings: Settings) -> boto3.Session:
 def _assuming(source: boto3.Session, role_arn: str) -> boto3.Session:
     """A session that assumes the role at its first call, and again before that expires."""
     import boto3
-    import botocore.session
     from botocore import credentials
 
     def assume() -> Any:
@@ -55,6 +58,22 @@ def _assuming(source: boto3.Session, role_arn: str) -> boto3.Session:
             return credentials.DeferredRefreshableCredentials(assume, "assume-role")
 
     profile = source.profile_name if source.profile_name in source.available_profiles else None
-    core = botocore.session.Session(profile=profile)
+    core = _core(profile)
     core.register_component("credential_provider", credentials.CredentialResolver([AssumedRole()]))
     return boto3.Session(botocore_session=core, region_name=source.region_name)
+
+
+def _core(profile: str | None) -> botocore.session.Session:
+    import botocore.session
+
+    core = botocore.session.Session(profile=profile)
+    core.register_component("data_loader", _shared_loader(os.environ.get("AWS_DATA_PATH")))
+    return core
+
+
+@cache
+def _shared_loader(data_path: str | None) -> botocore.loaders.Loader:
+    """Reading the services' models is most of what a new session's first call costs."""
+    import botocore.loaders
+
+    return botocore.loaders.create_loader(data_path)

@@ -7,7 +7,7 @@ import builtins
 import re
 import warnings
 
-from glue_ray_magics.notebook.python_lines import statements
+from glue_ray_magics.session.python_lines import statements
 
 _SET_ENV = re.compile(r"\s*%(?:env|set_env)\s+[^\s=]+(?:\s*=|\s+\S)")
 # Nearly all ordinary cells fail this at their first statement, and are never parsed.

@@ -132,7 +132,8 @@ def page() -> str:
     blocks += [
         "## Where a setting comes from",
         _PRECEDENCE,
-        "AWS's lower-case variables, except `session_id`, are also the keys in a profile. "
+        "AWS's lower-case variables, except `session_id` and `request_origin`, "
+        "are also the keys in a profile. "
         "Ray's variables count only when they hold an HTTP address.",
         _table(("Setting", "Takes", "Other variables", "Also in `%%configure` as"), sources),
         _TYPING,

@@ -35,6 +35,7 @@ _BY_GLUE_ARGUMENT = {
 class Sourced(NamedTuple):
     value: Any
     source: str  # completes "from ..."
+    key: str = ""  # under which %%configure was given it
 
 
 class Settings:
@@ -76,7 +77,7 @@ class Settings:
         """Custom %%configure arguments, each under its `--name`."""
         return dict(self._arguments)
 
-    def assign(self, name: str, value: object, source: str = "") -> None:
+    def assign(self, name: str, value: object, *, key: str = "") -> None:
         """Set from typed text or a literal; None, or no text where that is no value, unsets."""
         setting = SETTINGS[name]
         optional = setting.default is None and not setting.kind.is_list
@@ -88,7 +89,7 @@ class Settings:
             parsed = (self._given[name].value if name in self._given else {}) | parsed
             if len(self.tags | parsed) > _MAX_TAGS:
                 raise SettingError(f"%%tags: a session takes at most {_MAX_TAGS} tags.")
-        self._given[name] = Sourced(parsed, source or setting.label)
+        self._given[name] = Sourced(parsed, "%%configure" if key else setting.label, key)
 
     def configure(self, entries: Mapping[Any, object]) -> list[str]:
         """Apply a %%configure body, all or nothing. Returns the settings and arguments it named."""
@@ -96,7 +97,7 @@ class Settings:
         with self.all_or_nothing():
             for key, value in entries.items():
                 if setting := setting_for_key(key):
-                    self.assign(setting.name, value, "%%configure")
+                    self.assign(setting.name, value, key=key.strip())
                     names.append(setting.name)
                 else:
                     names.append(self._assign_argument(key, value))

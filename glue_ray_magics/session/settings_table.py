@@ -282,6 +282,25 @@ _SETTINGS = (
         aws_names=("glue_max_capacity",),
     ),
     Setting(
+        "enable_data_catalog",
+        kinds.SWITCH,
+        "Let the session use the Glue Data Catalog.",
+        default=True,
+        scope=Scope.GLUE_ONLY,
+        form=Form.CONFIGURE_KEY,
+        aws_names=("glue_enable_data_catalog",),
+        glue_arguments=("--enable-glue-datacatalog",),
+    ),
+    Setting(
+        "request_origin",
+        kinds.matching("TEXT", "up to 128 letters, digits and . - _", r"[.\-_A-Za-z0-9]{1,128}"),
+        "The client's name in the request that creates the session.",
+        default="GluePySparkKernel",
+        scope=Scope.GLUE_ONLY,
+        form=Form.CONFIGURE_KEY,
+        variables=("request_origin",),
+    ),
+    Setting(
         "connections",
         kinds.NAMES,
         "Glue connections. Glue offers them to Spark sessions only.",
@@ -316,8 +335,4 @@ _SETTINGS = (
 SETTINGS = {setting.name: setting for setting in _SETTINGS}
 
 # Custom arguments that mean something to Glue, and so nothing elsewhere.
-GLUE_SERVICE_ARGUMENTS = (
-    "--object_spilling_config",
-    "--logging_configuration",
-    "--enable-glue-datacatalog",
-)
+GLUE_SERVICE_ARGUMENTS = ("--object_spilling_config", "--logging_configuration")

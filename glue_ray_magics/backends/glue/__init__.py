@@ -1,0 +1,1 @@
+"""Sessions on AWS Glue. There is no agent: a cell is a statement."""

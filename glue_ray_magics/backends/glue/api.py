@@ -1,0 +1,153 @@
+"""The calls that we make to Glue, STS, IAM and S3."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import random
+import threading
+import time
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from typing import Any, TypeVar
+
+from botocore import xform_name
+from botocore.config import Config
+
+from glue_ray_magics import __version__
+from glue_ray_magics.backends.aws import aws_session
+from glue_ray_magics.backends.glue.faults import AWS_ERRORS, AwsError, Outcome, fault_from
+from glue_ray_magics.link.errors import SettingError
+from glue_ray_magics.session.settings import Settings
+
+Json = dict[str, Any]
+T = TypeVar("T")
+
+ATTEMPTS = 5
+
+# boto3's own retries are off: they would send RunStatement twice.
+_CONFIG = Config(
+    retries={"total_max_attempts": 1},
+    connect_timeout=5,
+    read_timeout=20,
+    tcp_keepalive=True,
+    user_agent_extra=f"glue-ray-magics/{__version__}",
+)
+
+
+class GlueApi:
+    """Raises AwsError. Any thread may call it."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._session = aws_session(settings)
+        self._endpoint = settings["endpoint"]
+        self._clients: dict[str, Any] = {}
+        self._making_client = threading.Lock()
+        self.region = self._session.region_name
+        if not self.region:
+            raise SettingError(
+                "%cluster glue needs an AWS region. Give one, such as %region us-east-1, "
+                "or set AWS_REGION."
+            )
+
+    def call(self, operation: str, **request: Any) -> Json:
+        """A Glue operation that is safe to repeat."""
+        return with_retries(lambda: self.call_once(operation, **request))
+
+    def call_once(self, operation: str, **request: Any) -> Json:
+        """Glue's answer as it was sent: boto3's model lacks the fields that hold Ray's results."""
+        body = self._invoke("glue", operation, request)["RawBody"]
+        try:
+            answer = json.loads(body or b"{}")
+        except ValueError:
+            answer = None
+        if not isinstance(answer, dict):
+            raise AwsError(
+                f"The answer to glue:{operation} is not Glue's. Check %endpoint and any proxy.",
+                Outcome.UNKNOWN,
+            )
+        return answer
+
+    def every(self, operation: str, field: str, **request: Any) -> Iterator[Json]:
+        """The items on all pages of a list."""
+        while True:
+            page = self.call(operation, **request)
+            yield from page.get(field) or ()
+            if not page.get("NextToken"):
+                return
+            request["NextToken"] = page["NextToken"]
+
+    def describe(self, session_id: str) -> Json:
+        session: Json = self.call("GetSession", Id=session_id)["Session"]
+        return session
+
+    @cached_property
+    def identity(self) -> Json:
+        return with_retries(lambda: self._invoke("sts", "GetCallerIdentity", {}))
+
+    def role_arn(self, name: str) -> str:
+        answer = with_retries(lambda: self._invoke("iam", "GetRole", {"RoleName": name}))
+        return str(answer["Role"]["Arn"])
+
+    def session_arn(self, session_id: str) -> str:
+        partition = self.identity["Arn"].split(":")[1]
+        return f"arn:{partition}:glue:{self.region}:{self.identity['Account']}:session/{session_id}"
+
+    def read_object(self, uri: str, limit: int) -> bytes:
+        """The first `limit` bytes of an S3 object."""
+        bucket, _, key = uri.removeprefix("s3://").partition("/")
+
+        def read() -> bytes:
+            body = self._invoke("s3", "GetObject", {"Bucket": bucket, "Key": key})["Body"]
+            try:
+                data = bytearray()
+                while len(data) < limit and (chunk := body.read(limit - len(data))):
+                    data += chunk
+                return bytes(data)
+            except AWS_ERRORS as error:
+                raise fault_from(error, "s3:GetObject") from error
+            finally:
+                body.close()
+
+        return with_retries(read)
+
+    def client(self, service: str) -> Any:
+        with self._making_client:  # a boto3 session is not thread-safe, though its clients are
+            if service not in self._clients:
+                endpoint = self._endpoint if service == "glue" else None
+                make: Callable[..., Any] = self._session.client
+                client = make(service, endpoint_url=endpoint, config=_CONFIG)
+                client.meta.events.register("after-call.glue", _keep_raw_body)
+                self._clients[service] = client
+            return self._clients[service]
+
+    def _invoke(self, service: str, operation: str, request: Json) -> Json:
+        try:
+            answer: Json = getattr(self.client(service), xform_name(operation))(**request)
+        except AWS_ERRORS as error:
+            raise fault_from(error, f"{service}:{operation}") from error
+        return answer
+
+
+def with_retries(attempt: Callable[[], T]) -> T:
+    for failures in itertools.count(1):
+        try:
+            return attempt()
+        except AwsError as fault:
+            if fault.outcome is Outcome.REFUSED or failures == ATTEMPTS:
+                raise
+        time.sleep(retry_pause(failures))
+    raise AssertionError("unreachable")
+
+
+def retry_pause(failures: int) -> float:
+    return min(0.2 * 2.0 ** min(failures - 1, 5), 5.0) * random.uniform(0.5, 1.0)
+
+
+def poll_pause(waited: float) -> float:
+    """Polling adds at most a quarter to any wait over 80 ms, and settles at one call a second."""
+    return min(max(waited / 4, 0.02), 1.0)
+
+
+def _keep_raw_body(http_response: Any, parsed: Json, **_: object) -> None:
+    parsed["RawBody"] = http_response.content
