@@ -14,24 +14,25 @@ _SECRET_WORD = (
 )
 _SECRET_NAME = re.compile(rf"{_SECRET_WORD}|[-_.]key$", re.IGNORECASE)
 
-# A password may hold a bare "/" or "@"; a port number or a git revision ("repo@main") is none.
-_URL_USER = re.compile(
-    r"://(?!git@)(?:[^\s/:@]{0,256}:(?!\d{1,5}(?:[/,'\"]|\s|$))[^\s]{0,2048}?|[^\s/]{1,2048}?)"
-    r"@(?=[^\s/@,]*(?:[/,\s]|$))"
-)
+_URL = re.compile(r"(?P<scheme>(?:\+\w{1,8})?://)(?P<rest>(?:(?![a-z+]{0,12}://)\S)*)")
+_HOST_FIRST = re.compile(r"(?:[^:@/]*|\[[0-9a-fA-F:]+\])(?::\d{1,5})?[/,'\"]|git@")
+_BARE_USER = re.compile(r"(?<!\S)(?P<name>['\"]?)[\w.-]{1,64}:[^\s/@]{1,256}@(?=[\w.-]+:\d)")
 _ASSIGNED = re.compile(
     rf"(?P<name>{_SECRET_WORD}[\w.-]{{0,40}}(?:[\"']\s*[:=]|\s*=(?!=))\s*)"
     r"(?P<value>\"[^\"\n]*\"|'[^'\n]*'|[^\s,;&\"'})\]]+)",
     re.IGNORECASE,
 )
-_OPTION = re.compile(rf"(?P<name>--[\w.-]{{0,40}}?{_SECRET_WORD}[\w.-]{{0,40}} +)[^\s-]\S*", re.I)
+_OPTION = re.compile(
+    rf"(?P<name>(?<!-)--[\w.-]{{0,40}}?{_SECRET_WORD}[\w.-]{{0,40}} +)[^\s-]\S*", re.I
+)
 _HEADER = re.compile(r"(?P<name>\bBearer |\bAuthorization: Basic )[\w.~+/=-]{8,}")
 _KNOWN_TOKEN = re.compile(r"\b(?:(?:AKIA|ASIA)[A-Z0-9]{16}|(?:gh[pousr]|hf)_[A-Za-z0-9]{30,})\b")
 
 
 def redact(text: str) -> str:
     """The text without passwords in URLs, signed queries and values of secret-looking names."""
-    text = _URL_USER.sub(f"://{MASK}@", text)
+    text = _URL.sub(_mask_url_user, text)
+    text = _BARE_USER.sub(rf"\g<name>{MASK}@", text)
     text = _HEADER.sub(rf"\g<name>{MASK}", text)
     text = _ASSIGNED.sub(_mask_assigned, text)
     text = _OPTION.sub(rf"\g<name>{MASK}", text)
@@ -41,6 +42,17 @@ def redact(text: str) -> str:
 def redact_value(name: str, value: str) -> str:
     """The value of a variable, argument or tag, as it may be shown."""
     return MASK if _SECRET_NAME.search(name) else redact(value)
+
+
+def _mask_url_user(match: re.Match[str]) -> str:
+    # A password may hold a bare "/" or "@", so everything up to the last "@" goes.
+    user, at, place = match["rest"].rpartition("@")
+    if not at or _HOST_FIRST.match(match["rest"]):
+        return match[0]
+    _, earlier_at, repository = user.rpartition("@")
+    if match["scheme"].startswith("+") and earlier_at and "/" in repository:  # git's repo@revision
+        place = f"{repository}@{place}"
+    return f"{match['scheme']}{MASK}@{place}"
 
 
 def _mask_assigned(match: re.Match[str]) -> str:

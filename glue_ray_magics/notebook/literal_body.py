@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from glue_ray_magics.link.errors import SettingError
+from glue_ray_magics.link.redact import redact_value
 from glue_ray_magics.session.typed_text import straighten
 
 _JSON_WORDS = {"true": True, "false": False, "null": None}
@@ -67,7 +68,7 @@ def _parse(source: str) -> ast.expr:
         raise _Unreadable("it is not plain text, or is nested too deeply", 1, 1) from None
 
 
-def _value(node: ast.expr, namespace: Mapping[str, Any]) -> Any:
+def _value(node: ast.expr, namespace: Mapping[str, Any], under_key: str = "") -> Any:
     def unreadable(reason: str) -> _Unreadable:
         return _Unreadable(reason, node.lineno, node.col_offset + 1)
 
@@ -75,7 +76,9 @@ def _value(node: ast.expr, namespace: Mapping[str, Any]) -> Any:
         keys = [None if key is None else _value(key, namespace) for key in node.keys]
         if not all(isinstance(key, (str, int, float)) for key in keys):
             raise unreadable("a key of this object is not text")
-        return {key: _value(node.values[index], namespace) for index, key in enumerate(keys)}
+        return {
+            key: _value(node.values[index], namespace, str(key)) for index, key in enumerate(keys)
+        }
     if isinstance(node, ast.Set) and len(node.elts) == 1:  # `{n}`, as in our line magics
         return _value(node.elts[0], namespace)
     if isinstance(node, (ast.List, ast.Tuple, ast.Set)):
@@ -85,9 +88,7 @@ def _value(node: ast.expr, namespace: Mapping[str, Any]) -> Any:
             return _JSON_WORDS[node.id]
         if node.id in namespace:
             return namespace[node.id]
-        # A key that lacks its quotes reads as a name too; keys are long, and mix cases or digits.
-        is_plain = len(node.id) < 16 or re.fullmatch("[a-z_]+|[A-Z_]+", node.id)
-        name = node.id if is_plain else "this name"
+        name = redact_value(under_key, node.id)  # it may be a secret that lacks its quotes
         raise unreadable(f"{name} is no variable of the notebook kernel (text needs quotes)")
     if isinstance(node, ast.JoinedStr):
         return "".join(str(_value(piece, namespace)) for piece in node.values)

@@ -25,11 +25,13 @@ def only_sets_values(source: str) -> bool:
     if '"""' not in source and "'''" not in source and _CLEARLY_CODE.search(source):
         return False
     lines = source.replace("\r\n", "\n").split("\n")
+    indents = set()
     for statement in statements(lines):
+        indents.add(statement.indent)
         text = "\n".join(lines[statement.start : statement.end]).lstrip()
         if not _SET_ENV.match(text) and not _assigns_literals(text):
             return False
-    return True
+    return len(indents) == 1
 
 
 def _assigns_literals(text: str) -> bool:

@@ -12,7 +12,7 @@ SPARK_MAGICS = frozenset({"%etl", "%streaming", "%%sql", "%%spark", "%%pyspark",
 _LOOKALIKES = frozenset(
     {
         *("time", "timeit", "config", "pushd", "load", "connect_info", "matplotlib", "store"),
-        *("connect", "plot", "matplot", "plotly", "stacks", "distributed"),
+        *("pfile", "filprofile", "connect", "plot", "matplot", "plotly", "stacks", "distributed"),
     }
 )
 

@@ -7,12 +7,12 @@ from collections.abc import Callable
 from typing import Any, NoReturn, Protocol
 
 from glue_ray_magics.link.errors import SettingError
-from glue_ray_magics.link.redact import redact, redact_value
+from glue_ray_magics.link.redact import redact_value
 from glue_ray_magics.notebook import reference
 from glue_ray_magics.notebook.literal_body import read_literal
 from glue_ray_magics.notebook.magic_arguments import expand, fill
 from glue_ray_magics.notebook.magic_names import SPARK_MAGICS, closest
-from glue_ray_magics.session.settings import Settings, setting_for_key
+from glue_ray_magics.session.settings import Settings, refusal_of, setting_for_key
 from glue_ray_magics.session.settings_table import SETTINGS, Form, Setting
 from glue_ray_magics.session.typed_text import drop_comment, straighten
 from glue_ray_magics.session.value_parsers import SPARK_REFUSAL
@@ -127,10 +127,7 @@ class _SettingMagics:
         try:
             return filler(text, self._host.namespace)
         except SettingError as error:
-            raise SettingError(
-                f"{setting.label} cannot take {redact(drop_comment(text))!r}. "
-                f"It takes {setting.kind.allowed}. {error}"
-            ) from None
+            raise refusal_of(setting, drop_comment(text), str(error)) from None
 
     def _apply_or_show(self, name: str, value: object) -> None:
         if value is None:

@@ -20,8 +20,9 @@ def read_profile(name: str, environment: Mapping[str, str]) -> dict[str, str]:
 def _read(path: str, sections: list[str]) -> dict[str, str]:
     parser = configparser.RawConfigParser(strict=False)
     try:
-        parser.read(os.path.expanduser(path), encoding="utf-8-sig")
-    except (configparser.Error, UnicodeError):
+        with open(os.path.expanduser(path), encoding="utf-8-sig", errors="replace") as file:
+            parser.read_file(file)
+    except (configparser.Error, OSError):
         return {}
     return {
         key: value

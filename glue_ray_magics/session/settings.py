@@ -247,6 +247,17 @@ def shown(setting: Setting, value: object) -> str:
     return redact(str(value))
 
 
+def refusal_of(setting: Setting, value: object, reason: str, source: str = "") -> SettingError:
+    """The error that names the setting, the value and what is allowed."""
+    typed = redact(str(value).strip())
+    if setting.name == "assume_role" and not typed.startswith("arn:"):
+        typed = MASK  # it may be keys in any shape, so no pattern is trusted to find them
+    typed = typed if len(typed) <= 200 else typed[:200] + "..."
+    origin = f" (from {source})" if source else ""
+    message = f"{setting.label} cannot take {typed!r}{origin}. It takes {setting.kind.allowed}."
+    return SettingError(f"{message} {redact(reason)}".rstrip())
+
+
 def _parse(setting: Setting, value: object, source: str = "") -> Any:
     kind = setting.kind
     try:
@@ -261,16 +272,10 @@ def _parse(setting: Setting, value: object, source: str = "") -> Any:
         elif isinstance(value, (list, tuple, set)):
             raise Refused
         text = unquote(straighten(str(value)))
-        if placeholder := find_placeholder(text):
+        if placeholder := find_placeholder(redact(text)):
             raise Refused(f"{placeholder} is a placeholder: put the real value there.")
         if not (text or kind.is_list) or re.search("[\0\ud800-\udfff]", text):
             raise Refused
         return kind.parse(text)
     except Refused as refusal:
-        # What was meant as keys may be keys in any shape, so no pattern is trusted to find them.
-        hidden = setting.name == "assume_role" and not str(value).startswith("arn:")
-        typed = MASK if hidden else redact(str(value).strip())
-        typed = typed if len(typed) <= 200 else typed[:200] + "..."
-        origin = f" (from {source})" if source else ""
-        message = f"{setting.label} cannot take {typed!r}{origin}. It takes {kind.allowed}."
-        raise SettingError(f"{message} {redact(str(refusal))}".rstrip()) from None
+        raise refusal_of(setting, value, str(refusal), source) from None

@@ -117,7 +117,8 @@ class GlueChannel:
 
         def stop() -> None:
             try:
-                stopped.set_result(sessions.stop(self._api, self.info.session_id))
+                sessions.stop(self._api, self.info.session_id)
+                stopped.set_result(None)
             except GlueRayError as error:
                 stopped.set_exception(error)
 

@@ -47,7 +47,8 @@ def session_status(api: GlueApi, info: SessionInfo) -> Json:
     session = sessions.find(api, info.session_id)
     tags = info.tags
     with contextlib.suppress(AwsError):  # glue:GetTags is often not granted
-        tags = api.call_once("GetTags", ResourceArn=api.session_arn(info.session_id)).get("Tags")
+        arn = api.session_arn(info.session_id)
+        tags = api.call_once("GetTags", ResourceArn=arn).get("Tags") or {}
     created = float(session.get("CreatedOn") or 0)
     ended = session["Status"] in sessions.ENDED_STATES
     arguments = (session.get("DefaultArguments") or {}).items()
@@ -64,7 +65,7 @@ def session_status(api: GlueApi, info: SessionInfo) -> Json:
     }
     status = {
         "state": session["Status"],
-        "tags": tags or {},
+        "tags": tags,
         "details": {label: str(value) for label, value in details.items() if value},
     }
     if created and session.get("Timeout") and not ended:
