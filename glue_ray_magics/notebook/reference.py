@@ -23,7 +23,7 @@ _ACTIONS: dict[str, list[_Row]] = {
         ("%reconnect [ID]", "Attach to a running session."),
         ("%stop_session [ID]", "End the session."),
         ("%delete_session [ID]", "The same as `%stop_session`."),
-        ("%session_logs [LINES]", "Show the end of the session's logs."),
+        ("%session_logs [LINES|all]", "Show the end of the session's logs."),
         ("%%configure", "Give several settings and custom arguments. With no body, show them."),
         ("%help [NAME]", "List the magics, or describe one."),
     ],

@@ -237,7 +237,8 @@ class GlueEnvironment(dict):
     glue: StandInGlue
 
     def client(self, service):
-        return self._session.client(service, endpoint_url=self["AWS_ENDPOINT_URL"])
+        url = self["AWS_ENDPOINT_URL_GLUE" if service == "glue" else "AWS_ENDPOINT_URL"]
+        return self._session.client(service, endpoint_url=url)
 
     @functools.cached_property
     def _session(self):
