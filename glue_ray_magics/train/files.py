@@ -1,0 +1,138 @@
+"""Files that training writes and reads live on the session's disk, wherever the ranks are.
+
+Rank 0 writes into a scratch folder and sends what appears there; a rank that loads fetches a copy.
+So nothing depends on which nodes share a disk. URLs such as s3://... are used directly.
+"""
+
+from __future__ import annotations
+
+import glob
+import os
+import shutil
+import tempfile
+import uuid
+from pathlib import Path
+from typing import Any, Callable
+
+from glue_ray_magics.train.messages import ReadFiles, WriteFiles
+from glue_ray_magics.train.rank import Rank
+
+
+def is_url(path: str) -> bool:
+    return "://" in path
+
+
+class Stage:
+    """A scratch folder that stands for the folder which holds `path` in the session."""
+
+    def __init__(self, rank: Rank, folder: str, path: str) -> None:
+        self._rank = rank
+        self._folder = Path(folder)
+        self._target = os.path.normpath(path)
+        self._sent: dict[Path, int] = {}
+        name = os.path.basename(self._target)
+        self._destination = self._target if name in (".", "..") else os.path.dirname(self._target)
+        self.path = folder if name in (".", "..") else os.path.join(folder, name)
+
+    def fetch(self) -> bool:
+        """Copy the session's files here. Returns whether it had any."""
+        files = self._rank.outbox.ask(ReadFiles(self._target))
+        for name, content in files.items():
+            file = self._folder / os.path.relpath(name, self._destination or ".")
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.write_bytes(content)
+        return bool(files)
+
+    def publish(self, overwrite: bool = True) -> None:
+        """Send the files to the session. One that was sent before is taken to have only grown."""
+        files = {}
+        for file in sorted(path for path in self._folder.rglob("*") if path.is_file()):
+            offset = self._sent.get(file, 0)
+            with file.open("rb") as stream:
+                stream.seek(offset)
+                content = stream.read()
+            if content or file not in self._sent:
+                name = os.path.join(self._destination, file.relative_to(self._folder))
+                files[name] = (offset, content)
+                self._sent[file] = offset + len(content)
+        if files:
+            self._rank.outbox.ask(WriteFiles(files, keep=None if overwrite else self._target))
+
+    def discard(self) -> None:
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+
+class SessionFiles:
+    def __init__(self, rank: Rank) -> None:
+        self._rank = rank
+        self._stages: list[Stage] = []
+
+    def stage(self, path: str) -> Stage:
+        self._stages.append(Stage(self._rank, tempfile.mkdtemp(prefix="glue-ray-"), path))
+        return self._stages[-1]
+
+    def save(self, path: str, write: Callable[[str], Any], overwrite: bool) -> None:
+        """Rank 0 writes, and any other rank that calls this waits until it has."""
+        rank = self._rank
+        # During a fit it is a callback that saves, perhaps one that only rank 0 has.
+        alone = rank.progress is not None
+        key = None if alone else ("saved", rank.count("saved"))
+        if not rank.is_chief:
+            if not alone:
+                rank.receive(0, key)
+            return
+        with rank.doing("saving"):
+            if is_url(path):
+                write(path)
+            else:
+                stage = self.stage(path)
+                write(stage.path)
+                stage.publish(overwrite)
+                stage.discard()
+        for other in range(1, 1 if alone else rank.size):
+            rank.sender()(other, key, None)
+
+    def local_copy(self, path: str) -> str:
+        """Where this rank can read `path`: a copy of the session's, or failing that its own."""
+        if is_url(path):
+            return path
+        stage = self.stage(path)
+        return stage.path if stage.fetch() else path
+
+    def clear(self) -> None:
+        while self._stages:
+            self._stages.pop().discard()
+
+
+def write_files(request: WriteFiles) -> None:
+    """The session's side of `Stage.publish`. A reader never sees half of a new file."""
+    if request.keep is not None and os.path.exists(request.keep):
+        raise FileExistsError(f"{request.keep} exists, and overwrite=False was given")
+    for name, (offset, content) in request.files.items():
+        path = Path(name)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if offset:
+            with path.open("ab") as file:
+                file.write(content)
+        else:
+            write_atomically(path, lambda file, content=content: file.write(content))  # type: ignore[misc]
+
+
+def read_files(request: ReadFiles) -> dict[str, bytes]:
+    """A file, a folder's files, or those of a TensorFlow checkpoint with this prefix."""
+    pattern = glob.escape(request.path)
+    found = [request.path, f"{request.path}.index", *glob.glob(f"{pattern}.data-*")]
+    found += glob.glob(f"{pattern}/**", recursive=True)
+    return {name: Path(name).read_bytes() for name in found if os.path.isfile(name)}
+
+
+def write_atomically(path: Path, write: Callable[[Any], Any]) -> None:
+    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        with partial.open("wb") as file:
+            write(file)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(partial, path)
+    finally:
+        partial.unlink(missing_ok=True)

@@ -1,0 +1,132 @@
+"""Points Keras's training and saving, in a worker's process, at ours.
+
+Only a model whose variables the ranks share is affected. Any other gets Keras's own methods.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Callable
+
+import tensorflow as tf
+import wrapt
+
+from glue_ray_magics.link.keras_models import is_keras_model
+from glue_ray_magics.train import steps
+from glue_ray_magics.train.errors import TrainingError
+from glue_ray_magics.train.files import SessionFiles
+from glue_ray_magics.train.loops import Loops
+from glue_ray_magics.train.rank import Rank
+from glue_ray_magics.train.workspace import Workspace
+
+# Keras 2's options for reading a generator in parallel; rank 0 reads ahead instead.
+_IGNORED = ("max_queue_size", "workers", "use_multiprocessing")
+_PATH_NAMES = ("filepath", "export_dir")
+
+
+def install(rank: Rank, workspace: Workspace, files: SessionFiles) -> None:
+    patcher = _Patcher(rank, workspace, files)
+    tf.saved_model.save = patcher.saver(tf.saved_model.save)
+    tf.keras.Model  # noqa: B018 - loads whichever Keras `tf.keras` is
+    # The other version is patched if a cell ever imports it.
+    for package in ("tf_keras", "keras"):
+        wrapt.register_post_import_hook(patcher.patch, package)
+
+
+class _Patcher:
+    def __init__(self, rank: Rank, workspace: Workspace, files: SessionFiles) -> None:
+        self._rank = rank
+        self._workspace = workspace
+        self._files = files
+
+    def patch(self, keras: Any) -> None:
+        loops = Loops(self._rank, self._workspace, self._files, keras)
+        model = keras.Model
+        for name, ours in {
+            "fit": loops.fit,
+            "evaluate": loops.evaluate,
+            "predict": loops.predict,
+            "train_on_batch": functools.partial(loops.on_batch, "train"),
+            "test_on_batch": functools.partial(loops.on_batch, "test"),
+        }.items():
+            setattr(model, name, self._loop(getattr(model, name), ours))
+        for name in ("save", "save_weights", "export"):
+            if hasattr(model, name):
+                setattr(model, name, self.saver(getattr(model, name)))
+        model.load_weights = self._loader(model.load_weights, position=1)
+        # `tf.keras` is a second set of modules around the same functions.
+        for name, module in list(sys.modules.items()):
+            is_public = name.partition(".")[0] == keras.__name__ and ".src" not in name
+            if is_public and name.endswith((".models", ".saving")) and "load_model" in vars(module):
+                module.load_model = self._loader(module.load_model, position=0)  # type: ignore[attr-defined]
+                module.save_model = self.saver(module.save_model)  # type: ignore[attr-defined]
+        steps.fuse_gradients_in(keras)
+
+    def _is_shared(self, model: Any) -> bool:
+        strategy = self._rank.strategy
+        if not is_keras_model(model) or model.distribute_strategy is not strategy:
+            return False
+        weights = map(steps.tf_variable, model.weights)
+        if not all(map(strategy.extended.variable_created_in_scope, weights)):
+            raise TrainingError(
+                f"The model {model.name} has weights that were made outside strategy.scope(), so "
+                "the ranks do not share them. Build it again in a cell without --no-scope."
+            )
+        return True
+
+    def _loop(self, stock: Callable[..., Any], ours: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(stock)
+        def method(model: Any, *args: Any, **kwargs: Any) -> Any:
+            if not self._is_shared(model):
+                return stock(model, *args, **kwargs)
+            return ours(model, *args, **{k: v for k, v in kwargs.items() if k not in _IGNORED})
+
+        return method
+
+    def saver(self, stock: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(stock)
+        def save(model: Any, *args: Any, **kwargs: Any) -> Any:
+            path, with_path = _path_argument(args, kwargs, 0)
+            if path is None or not self._is_shared(model):
+                return stock(model, *args, **kwargs)
+
+            def write(destination: str) -> None:
+                # Saving the shared model is a collective. A thread is outside the strategy's
+                # scope, so the copy made there is an ordinary model, which rank 0 saves alone.
+                more, options = with_path(destination)
+                with ThreadPoolExecutor(1) as thread:
+                    copy = self._workspace.packer.copy
+                    thread.submit(lambda: stock(copy(model), *more, **options)).result()
+
+            return self._files.save(path, write, kwargs.get("overwrite", True))
+
+        return save
+
+    def _loader(self, stock: Callable[..., Any], position: int) -> Callable[..., Any]:
+        @functools.wraps(stock)
+        def load(*args: Any, **kwargs: Any) -> Any:
+            path, with_path = _path_argument(args, kwargs, position)
+            if path is None:
+                return stock(*args, **kwargs)
+            if self._is_shared(args[0]) if position else tf.distribute.has_strategy():
+                self._rank.exchange("loading a model")  # Rank 0 may still be saving it.
+            args, kwargs = with_path(self._files.local_copy(path))
+            return stock(*args, **kwargs)
+
+        return load
+
+
+def _path_argument(args: tuple[Any, ...], kwargs: dict[str, Any], position: int) -> tuple[Any, Any]:
+    """The path among a call's arguments, if any, and a function that puts another in its place."""
+    name = next((name for name in _PATH_NAMES if name in kwargs), None)
+    path = kwargs[name] if name else args[position] if len(args) > position else None
+
+    def with_path(other: str) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        if name:
+            return args, {**kwargs, name: other}
+        return (*args[:position], other, *args[position + 1 :]), kwargs
+
+    return os.fspath(path) if isinstance(path, (str, os.PathLike)) else None, with_path

@@ -1,0 +1,145 @@
+"""The session's record of what its workers hold, so that only what has changed is sent."""
+
+from __future__ import annotations
+
+import types
+from dataclasses import dataclass, field
+from typing import Any
+
+from glue_ray_magics.link.keras_pickling import SymbolicTensorError
+from glue_ray_magics.train import packing
+from glue_ray_magics.train.errors import TravelError
+from glue_ray_magics.train.messages import RESULT, Returns
+from glue_ray_magics.train.names import CellNames
+from glue_ray_magics.train.packing import Fingerprint, Packed, Packer
+
+
+@dataclass
+class Shipment:
+    parcel: dict[str, Packed] = field(default_factory=dict)
+    marks: dict[str, Fingerprint] = field(default_factory=dict)  # of what is in the parcel
+    drop: list[str] = field(default_factory=list)
+    imports: list[str] = field(default_factory=list)
+    reads: set[str] = field(default_factory=set)
+    # Could not be sent, but the cell may assign them before it reads them.
+    withheld: dict[str, TravelError] = field(default_factory=dict)
+
+
+class Mirror:
+    def __init__(self, namespace: dict[str, Any], hidden: dict[str, Any] | None = None) -> None:
+        """`hidden` holds what the shell itself put into the namespace."""
+        self._namespace = namespace
+        self._hidden = {} if hidden is None else hidden
+        self._packer = Packer(namespace)
+        # The session's value of each name, as it was when the workers' copy was last in step.
+        self._marks: dict[str, Fingerprint] = {}
+        self._shared: set[str] = set()
+        self.only_on_workers: set[str] = set()
+
+    def forget_workers(self) -> None:
+        self._marks, self._shared, self.only_on_workers = {}, set(), set()
+
+    def forget(self, names: set[str]) -> None:
+        """The workers' values of these names, and of any model, can no longer be trusted."""
+        self._marks = {
+            name: mark
+            for name, mark in self._marks.items()
+            if name in self.only_on_workers or not (name in names or mark.stateful)
+        }
+
+    def prepare(self, names: CellNames) -> Shipment:
+        shipment, packs, marks = Shipment(), {}, {}
+        read: dict[str, Any] = {}
+        attributes, pending = set(names.attributes), set(names.reads)
+        while pending:
+            name = pending.pop()
+            shipment.reads.add(name)
+            if name.startswith("__") or not self._has(name):
+                continue
+            packed, marks[name] = self._mark(name, read)
+            if isinstance(packed, Packed):
+                packs[name] = packed
+                attributes |= packed.attributes
+                pending |= packed.references - shipment.reads
+            elif marks[name] != self._marks.get(name):
+                shipment.withheld[name] = _cannot_travel(name, self._namespace[name], packed)
+        for name in sorted(shipment.withheld.keys() - names.assigns):
+            raise shipment.withheld[name]
+        changed = {name for name in packs if marks[name] != self._marks.get(name)}
+        if any(marks[name].stateful for name in changed):
+            # Sent together, they arrive sharing the layers and variables that they share here.
+            changed |= {n for n in packs if marks[n].stateful} - self.only_on_workers
+        shipment.parcel = {name: packs[name] for name in sorted(changed)}
+        shipment.marks = {name: marks[name] for name in changed}
+        shipment.drop = sorted((self._shared - self._namespace.keys()) | shipment.withheld.keys())
+        for name in packs:
+            if isinstance(self._namespace[name], types.ModuleType):
+                shipment.imports += packing.submodules(self._namespace[name], attributes)
+        return shipment
+
+    def sent(self, shipment: Shipment) -> None:
+        if any(mark.stateful for mark in shipment.marks.values()):
+            self.forget(set())
+        for name in shipment.drop:
+            self._marks.pop(name, None)
+        self._marks.update(shipment.marks)
+        self._shared = (self._shared | shipment.marks.keys()) - set(shipment.drop)
+        self.only_on_workers -= {*shipment.marks, *shipment.drop}
+
+    def receive(self, returns: Returns, uneven: set[str]) -> tuple[Any, dict[str, str]]:
+        """Take in what rank 0 sent back. `uneven` names were assigned on some ranks only.
+
+        Returns the value of the cell's last expression, and why each name that stayed did so.
+        """
+        loaded, failed = self._packer.unpack(returns.parcel, in_place=True)
+        result = loaded.pop(RESULT, None)
+        failed.pop(RESULT, None)
+        stayed = {**returns.stayed, **{name: f"{error!r} here" for name, error in failed.items()}}
+        for name in returns.deleted:
+            self._namespace.pop(name, None)
+        self._namespace.update(loaded)
+        self._shared = (self._shared | loaded.keys()) - stayed.keys()
+        self.only_on_workers -= {*loaded, *returns.deleted}
+        self.only_on_workers |= stayed.keys() | (uneven - self._namespace.keys())
+        read: dict[str, Any] = {}
+        for name in {*loaded, *stayed, *uneven, *returns.deleted}:
+            self._marks.pop(name, None)
+            if name in self._namespace and name not in uneven:
+                self._marks[name] = self._mark(name, read)[1]
+        return result, stayed
+
+    def restore(self, parcel: dict[str, Packed]) -> set[str]:
+        """Take in a model's snapshot. Returns the names that the session now has from it."""
+        loaded, _ = self._packer.unpack(parcel, in_place=True)
+        loaded.pop(RESULT, None)
+        self._namespace.update(loaded)
+        self.only_on_workers -= loaded.keys()
+        self.forget(set(loaded))
+        return set(loaded)
+
+    def _has(self, name: str) -> bool:
+        is_shells = name in self._hidden and self._hidden[name] is self._namespace.get(name)
+        is_module = isinstance(self._namespace.get(name), types.ModuleType)
+        is_output = name.startswith("_")
+        return name in self._namespace and (not is_shells or is_module or is_output)
+
+    def _mark(self, name: str, read: dict[str, Any]) -> tuple[Packed | Exception, Fingerprint]:
+        value = self._namespace[name]
+        try:
+            packed = self._packer.pack(value, read)
+        except Exception as error:
+            return error, Fingerprint(str(id(value)).encode(), held=value)
+        return packed, packed.fingerprint()
+
+
+def _cannot_travel(name: str, value: Any, error: Exception) -> TravelError:
+    if "tf.data" in str(error):
+        advice = "Build the pipeline inside the cell, or pass the arrays that it is made from."
+    elif isinstance(error, SymbolicTensorError):
+        advice = "Make the model from it in an ordinary cell, or build all of it inside this one."
+    else:
+        advice = "Create it inside the cell; it then stays on the workers for later cells."
+    return TravelError(
+        f"The cell needs `{name}` ({type(value).__name__}), which cannot be sent to the workers: "
+        f"{error}. {advice}"
+    )

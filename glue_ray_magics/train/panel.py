@@ -1,0 +1,152 @@
+"""The state of one fit, and its two renderings: text, and HTML that needs no script or extension."""
+
+from __future__ import annotations
+
+import base64
+import math
+from dataclasses import dataclass, field
+from html import escape
+
+from glue_ray_magics.train.messages import FitStarted, Progress
+
+_WIDTH, _HEIGHT, _LEFT, _TOP = 260, 130, 52, 22
+_COLOURS = {"training": "#2f7ed8", "validation": "#e8710a"}
+_MOST_POINTS = 200
+
+
+@dataclass
+class Panel:
+    fit: FitStarted
+    epochs: list[Progress] = field(default_factory=list)
+    current: Progress | None = None
+    workers: list[str] = field(default_factory=list)
+    outcome: str | None = None  # None while it runs
+
+    @property
+    def _latest(self) -> Progress | None:
+        finished = self.epochs[-1] if self.epochs else None
+        if self.current and (finished is None or self.current.epoch > finished.epoch):
+            return self.current
+        return finished
+
+    @property
+    def _steps(self) -> int | None:
+        return self.fit.steps or (self.epochs[-1].step if self.epochs else None)
+
+    def _measured(self) -> Progress | None:
+        """The latest stretch of training that is long enough to take a speed from."""
+        return next((p for p in (self._latest, *self.epochs[-1:]) if p and p.seconds), None)
+
+    def _steps_left(self) -> int | None:
+        latest = self._latest
+        if latest is None or not self._steps:
+            return None
+        return max(0, (self.fit.epochs - latest.epoch) * self._steps - latest.step)
+
+    def _headline(self) -> list[str]:
+        latest, measured, left = self._latest, self._measured(), self._steps_left()
+        epoch = min((latest.epoch if latest else self.fit.first_epoch) + 1, self.fit.epochs)
+        step = f"step {latest.step if latest else 0}" + (f"/{self._steps}" if self._steps else "")
+        parts = [f"Epoch {epoch}/{self.fit.epochs}", step]
+        if measured:
+            parts.append(f"{measured.samples / measured.seconds:,.0f} samples/s")
+        if self.outcome:
+            parts.append(self.outcome)
+        elif measured and left is not None:
+            parts.append(f"{_duration(left * measured.seconds / measured.step)} left")
+        return parts
+
+    def _logs(self) -> dict[str, float]:
+        finished = self.epochs[-1].logs if self.epochs else {}
+        return {**finished, **(self._latest.logs if self._latest else {})}
+
+    def line(self) -> str:
+        values = [f"{name}: {value:.4g}" for name, value in self._logs().items()]
+        return " - ".join([*self._headline(), *values])
+
+    def text(self) -> str:
+        curves = [
+            f"{name} by epoch: {_sparkline([value for _, value in self._series(name)])}"
+            for name in self._logs()
+            if len(self._series(name)) > 1
+        ]
+        workers = [f"rank {index}: {state}" for index, state in enumerate(self.workers)]
+        return "\n".join([self.line(), *curves, *workers])
+
+    def html(self) -> str:
+        total = (self.fit.epochs - self.fit.first_epoch) * (self._steps or 0)
+        left = self._steps_left()
+        done = 100 * (1 - left / total) if total > 0 and left is not None else 0
+        values = " &nbsp; ".join(f"{escape(n)} <b>{v:.4g}</b>" for n, v in self._logs().items())
+        names = dict.fromkeys(name.removeprefix("val_") for name in self._logs())
+        workers = "".join(
+            f"<div>rank {index}: {escape(state)}</div>" for index, state in enumerate(self.workers)
+        )
+        return (
+            '<div style="max-width:820px;line-height:1.6">'
+            f"<div><b>{escape(self.fit.model)}</b> &nbsp; {' · '.join(map(escape, self._headline()))}"
+            '</div><div style="height:6px;background-color:#8884">'
+            f'<div style="height:6px;width:{done:.1f}%;background-color:{_COLOURS["training"]}">'
+            f"</div></div><div>{values}</div><div>{''.join(map(self._chart, names))}</div>"
+            f'<div style="font-size:85%;opacity:0.75">{workers}</div></div>'
+        )
+
+    def _series(self, name: str) -> list[tuple[float, float]]:
+        points = [(p.epoch + 1.0, p.logs.get(name, math.nan)) for p in self.epochs]
+        points = [point for point in points if math.isfinite(point[1])]
+        return points[:: -math.ceil(len(points) / _MOST_POINTS) or -1][::-1]
+
+    def _chart(self, name: str) -> str:
+        lines = {"training": self._series(name), "validation": self._series(f"val_{name}")}
+        values = [value for points in lines.values() for _, value in points]
+        if not values:
+            return ""
+        low, high = min(values), max(values)
+        first, last = self.fit.first_epoch + 1, self.epochs[-1].epoch + 1
+        bottom, right = _HEIGHT - 18, _WIDTH - 10
+        shapes = [
+            f'<path d="M{_LEFT} {_TOP}V{bottom}H{right}" fill="none" stroke="#888"/>',
+            f'<text x="{_LEFT}" y="12" fill="{_COLOURS["training"]}">{escape(name)}</text>',
+            f'<text x="{_LEFT}" y="{_HEIGHT - 4}">epoch {first}</text><g text-anchor="end">',
+            f'<text x="{right}" y="{_HEIGHT - 4}">{last}</text>',
+            f'<text x="{_LEFT - 4}" y="{_TOP + 6}">{high:.3g}</text>',
+            f'<text x="{_LEFT - 4}" y="{bottom}">{low:.3g}</text></g>',
+        ]
+        if lines["validation"]:
+            colour = _COLOURS["validation"]
+            shapes.append(f'<text x="{right}" y="12" text-anchor="end" fill="{colour}">val</text>')
+        for kind, points in lines.items():
+            path = [
+                f"{_LEFT + (right - _LEFT) * _share(epoch, first, last):.1f} "
+                f"{bottom - (bottom - _TOP) * _share(value, low, high):.1f}"
+                for epoch, value in points
+            ]
+            if path:
+                shapes.append(
+                    f'<path d="M{path[0]}L{"L".join(path)}" fill="none" stroke="{_COLOURS[kind]}" '
+                    'stroke-width="2.5" stroke-linecap="round" stroke-linejoin="round"/>'
+                )
+        svg = (
+            f'<svg xmlns="http://www.w3.org/2000/svg" width="{_WIDTH}" height="{_HEIGHT}" '
+            f'font-family="sans-serif" font-size="11" fill="#888">{"".join(shapes)}</svg>'
+        )
+        # As an image, it survives the cleaning that a notebook gets when it is not trusted.
+        source = f"data:image/svg+xml;base64,{base64.b64encode(svg.encode()).decode()}"
+        return f'<img alt="{escape(name)} by epoch" style="display:inline" src="{source}">'
+
+
+def _share(value: float, low: float, high: float) -> float:
+    return (value - low) / (high - low) if high > low else 0.5
+
+
+def _sparkline(values: list[float]) -> str:
+    values = values[:: -math.ceil(len(values) / 40)][::-1]
+    return "".join("▁▂▃▄▅▆▇█"[round(7 * _share(v, min(values), max(values)))] for v in values)
+
+
+def _duration(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    if hours:
+        return f"{hours} h {minutes} min"
+    return f"{minutes} min {seconds} s" if minutes else f"{seconds} s"

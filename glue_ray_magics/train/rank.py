@@ -1,0 +1,185 @@
+"""One worker's place in the group, as the code in a cell sees it.
+
+Ranks talk to each other through Ray, not through TensorFlow's collectives, wherever speed allows:
+such a wait can be interrupted, and leaves the process usable.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import threading
+from collections.abc import Hashable, Iterator
+from typing import Any, Callable
+
+from glue_ray_magics.train.errors import TrainingError
+from glue_ray_magics.train.messages import Progress, Question, Text
+
+# Every wait wakes this often, since Python delivers an interrupt only between its own steps.
+WAKE_SECONDS = 0.1
+
+
+class Mailbox:
+    def __init__(self) -> None:
+        self._letters: dict[Hashable, Any] = {}
+        self._changed = threading.Condition()
+
+    def put(self, key: Hashable, value: Any) -> None:
+        with self._changed:
+            self._letters[key] = value
+            self._changed.notify_all()
+
+    def take(self, key: Hashable) -> Any:
+        with self._changed:
+            while key not in self._letters:
+                self._changed.wait(WAKE_SECONDS)
+            return self._letters.pop(key)
+
+    def keep_only(self, wanted: Callable[[Any], bool]) -> None:
+        with self._changed:
+            self._letters = {key: value for key, value in self._letters.items() if wanted(key)}
+
+
+class Outbox:
+    """Events that wait for the session's next poll."""
+
+    def __init__(self) -> None:
+        self._events: list[Any] = []
+        self._changed = threading.Condition()
+        self._numbers = itertools.count()
+        self._answers = Mailbox()
+
+    def send(self, event: Any) -> None:
+        with self._changed:
+            self._events.append(event)
+            self._changed.notify_all()
+
+    def ask(self, event: Any) -> Any:
+        number = next(self._numbers)
+        self.send(Question(number, event))
+        answer = self._answers.take(number)
+        if isinstance(answer, Exception):
+            raise answer
+        return answer
+
+    def poll(self, answers: dict[int, Any], seconds: float) -> list[Any]:
+        for number, answer in answers.items():
+            self._answers.put(number, answer)
+        with self._changed:
+            self._changed.wait_for(lambda: self._events, seconds)
+            events, self._events = self._events, []
+        merged: list[Any] = []
+        for stream, run in itertools.groupby(events, lambda e: isinstance(e, Text) and e.stream):
+            merged += [Text(str(stream), "".join(e.text for e in run))] if stream else run
+        return merged
+
+
+class Gate:
+    """Stops all ranks after the same step, so that none is left waiting inside a collective."""
+
+    def __init__(self) -> None:
+        self.begun = 0
+        self.inside = False
+        self._held = False
+        self._limit: int | None = None
+        self._changed = threading.Condition()
+
+    @contextlib.contextmanager
+    def step(self) -> Iterator[None]:
+        with self._changed:
+            while self._held:
+                self._changed.wait(WAKE_SECONDS)
+            self._check()
+            self.begun += 1
+            self.inside = True
+        try:
+            yield
+        finally:
+            with self._changed:
+                self.inside = False
+        self._check()
+
+    def hold(self) -> int:
+        with self._changed:
+            self._held = True
+            return self.begun
+
+    def stop_at(self, limit: int) -> bool:
+        """Returns whether this rank is past its last step, and so must be interrupted directly."""
+        with self._changed:
+            self._limit, self._held = limit, False
+            self._changed.notify_all()
+            return self.begun >= limit and not self.inside
+
+    def _check(self) -> None:
+        if self._limit is not None and self.begun >= self._limit:
+            raise KeyboardInterrupt
+
+
+class Rank:
+    def __init__(self, index: int, peers: list[Callable[[Hashable, Any], Any]]) -> None:
+        self.index = index
+        self.size = len(peers)
+        self.strategy: Any = None
+        self.mailbox = Mailbox()
+        self.outbox = Outbox()
+        self._peers = peers
+        self.start_cell(0)
+
+    def start_cell(self, number: int) -> None:
+        self.gate = Gate()
+        self.activity = "running"
+        self.progress: Progress | None = None
+        self.waiting = False
+        self.received = 0
+        self._cell = number
+        self._counters: dict[Hashable, int] = {}
+        self.mailbox.keep_only(lambda key: key[0] >= number)
+
+    @property
+    def is_chief(self) -> bool:
+        return self.index == 0
+
+    def count(self, what: Hashable) -> int:
+        """0, 1, 2, ... within a cell; the same on all ranks that do the same things."""
+        self._counters[what] = self._counters.get(what, -1) + 1
+        return self._counters[what]
+
+    def sender(self) -> Callable[[int, Hashable, Any], Any]:
+        """A `send` that stays with this cell, for a thread that may outlive it."""
+        cell = self._cell
+        return lambda to, key, value: self._peers[to]((cell, self.index, key), value)
+
+    def receive(self, sender: int, key: Hashable) -> Any:
+        self.waiting = True
+        try:
+            return self.mailbox.take((self._cell, sender, key))
+        finally:
+            self.waiting = False
+            self.received += 1
+
+    def exchange(self, purpose: str, value: Any = None) -> list[Any]:
+        """Every rank's `value`, in rank order. All ranks must call this, for the same purpose."""
+        key, send = ("exchange", self.count("exchange")), self.sender()
+        for other in range(self.size):
+            if other != self.index:
+                send(other, key, (purpose, value))
+        values = []
+        for other in range(self.size):
+            theirs, item = (purpose, value) if other == self.index else self.receive(other, key)
+            if theirs != purpose:
+                raise TrainingError(
+                    f"The ranks are out of step: rank {self.index} is at {purpose} and rank "
+                    f"{other} at {theirs}. Call fit, evaluate and predict on every rank, in the "
+                    "same order."
+                )
+            values.append(item)
+        return values
+
+    @contextlib.contextmanager
+    def doing(self, activity: str) -> Iterator[None]:
+        before, self.activity = self.activity, activity
+        try:
+            yield
+        finally:
+            self.activity = before

@@ -1,0 +1,188 @@
+"""Runs source code on a warm group of workers, as if they shared a namespace with the caller."""
+
+from __future__ import annotations
+
+import itertools
+import os
+from typing import Any
+
+import ray
+
+from glue_ray_magics.train import names, placement
+from glue_ray_magics.train.errors import TravelError, WorkerError
+from glue_ray_magics.train.group import Group
+from glue_ray_magics.train.messages import RESULT, Cell, Progress, Returns
+from glue_ray_magics.train.mirror import Mirror, Shipment
+from glue_ray_magics.train.packing import remember_source
+from glue_ray_magics.train.placement import Shape
+from glue_ray_magics.train.screen import Screen
+from glue_ray_magics.train.stalls import stall_timeout
+from glue_ray_magics.train.supervisor import Supervisor
+
+_numbers = itertools.count(1)
+
+
+class Runner:
+    def __init__(
+        self, namespace: dict[str, Any], hidden: dict[str, Any] | None = None, quiet: bool = False
+    ) -> None:
+        """A `quiet` runner says nothing about its workers and their variables."""
+        self._namespace = namespace
+        self._mirror = Mirror(namespace, hidden)
+        self._quiet = quiet
+        self._screen = Screen()
+        self.group: Group | None = None
+        # The epochs that the last cell's last fit finished, also if it then failed.
+        self.finished_epochs: list[Progress] = []
+
+    def run(
+        self,
+        source: str,
+        shape: Shape,
+        scope: bool = True,
+        bring_back: set[str] | None = None,
+    ) -> Any:
+        """Returns the value of the last expression on rank 0."""
+        self._screen, self.finished_epochs = Screen(), []
+        number = next(_numbers)
+        filename = f"<distributed cell {number}>"
+        remember_source(filename, source.splitlines(keepends=True))
+        compile(source, filename, "exec", dont_inherit=True)
+        cell_names, patience = names.analyse(source), stall_timeout()
+        self._retire_unfit_group(shape)
+        shipment = self._mirror.prepare(cell_names)
+        group = self.group or self._start(shape)
+        cell = Cell(
+            number,
+            source,
+            filename,
+            scope,
+            os.getcwd(),
+            shipment.parcel,
+            shipment.drop,
+            shipment.imports,
+            shipment.reads,
+            bring_back,
+        )
+        supervisor = Supervisor(group, self._screen, patience)
+        try:
+            self._mirror.sent(shipment)
+            supervisor.run(cell)
+            supervisor.close("done")
+            return self._bring_back(group, supervisor, with_state=True)
+        except BaseException as error:
+            self._recover(group, supervisor, error, shipment.reads | cell_names.assigns, cell_names)
+            cause = _withheld_name(error, shipment)
+            if cause is not None:
+                raise cause from None
+            raise
+        finally:
+            if supervisor.fits:
+                self.finished_epochs = supervisor.fits[-1].panel.epochs
+
+    def stop(self, reason: str | None = None, also_lost: set[str] | None = None) -> None:
+        """End the workers. The next `run` starts new ones."""
+        group, self.group = self.group, None
+        if group is None:
+            return
+        lost = sorted(self._mirror.only_on_workers | (also_lost or set()))
+        self._mirror.forget_workers()
+        group.stop()
+        if reason is not None:
+            loss = f"Lost with them: {', '.join(lost)}." if lost else "No names were lost."
+            self._say(f"{reason} {loss}")
+
+    def _say(self, text: str) -> None:
+        if not self._quiet:
+            self._screen.notice(text)
+
+    def _retire_unfit_group(self, shape: Shape) -> None:
+        if self.group is None:
+            return
+        death = self.group.find_death()
+        if death is not None:
+            self.stop(f"{death} Restarting the workers.")
+        elif shape != self.group.shape and not self._would_match(shape, self.group):
+            self.stop("This cell asks for a different group, so the workers restart.")
+
+    def _would_match(self, shape: Shape, group: Group) -> bool:
+        nodes, limit = placement.live_nodes(), placement.node_limit()
+        seats = placement.assign_seats(shape, nodes, limit)
+        could_grow = shape.workers is None and len(nodes) < (limit or 0)
+        return shape.cpus == group.shape.cpus and seats == group.seats and not could_grow
+
+    def _start(self, shape: Shape) -> Group:
+        if not ray.is_initialized():
+            ray.init()
+        seats = placement.find_seats(shape, self._screen.notice)
+        if not self._quiet:
+            workers, nodes = len(seats), len({seat.node for seat in seats})
+            print(f"Starting {_count(workers, 'worker')} on {_count(nodes, 'node')}.", flush=True)
+        self.group = Group(shape, seats)
+        return self.group
+
+    def _bring_back(self, group: Group, supervisor: Supervisor, with_state: bool) -> Any:
+        try:
+            returns: Returns = ray.get(group.workers[0].collect.remote(with_state))
+        except ray.exceptions.RayActorError as error:
+            raise group.death_of(0, error) from None
+        assigned = [done.assigned for done in supervisor.finished.values()]
+        uneven = set.union(*assigned) - set.intersection(*assigned)
+        result, stayed = self._mirror.receive(returns, uneven)
+        for name, reason in sorted(stayed.items()):
+            if name in self._namespace:
+                self._say(f"`{name}` stays on the workers; the session keeps its earlier value.")
+            elif reason:
+                self._say(
+                    f"`{name}` stays on the workers, for later %%distributed cells: {reason}."
+                )
+        if returns.result_text is not None:
+            print(returns.result_text)
+        return result
+
+    def _recover(
+        self,
+        group: Group,
+        supervisor: Supervisor,
+        error: BaseException,
+        touched: set[str],
+        cell_names: names.CellNames,
+    ) -> None:
+        """Leave the session with all that can be saved, and a group that works or none."""
+        cut_short = any(not fit.ended for fit in supervisor.fits)
+        self._mirror.forget(touched)
+        try:
+            is_sound = supervisor.stop()
+            cut_short = any(not fit.ended for fit in supervisor.fits)
+            if is_sound:
+                # A model in the middle of an epoch stays behind; its snapshot takes its place.
+                self._bring_back(group, supervisor, with_state=not cut_short)
+        except (Exception, KeyboardInterrupt):  # A second interrupt means: do not wait.
+            is_sound = False
+        if not is_sound:
+            group.stop()
+        supervisor.close("interrupted" if isinstance(error, KeyboardInterrupt) else "failed")
+        restored: set[str] = set()
+        for fit in supervisor.fits if cut_short or not is_sound else ():
+            if fit.parcel:
+                restored |= self._mirror.restore(fit.parcel)
+                if fit.panel.epochs:
+                    epoch = fit.panel.epochs[-1].epoch + 1
+                    self._say(
+                        f"The session has the model {fit.panel.fit.model} as of epoch {epoch}."
+                    )
+        if not is_sound:
+            lost = cell_names.assigns - restored - {RESULT}
+            if supervisor.finished:
+                lost &= set.union(*(done.assigned for done in supervisor.finished.values()))
+            self.stop("The workers were stopped, and restart with the next cell.", lost)
+
+
+def _withheld_name(error: BaseException, shipment: Shipment) -> TravelError | None:
+    if isinstance(error, WorkerError) and error.kind == "NameError":
+        return next((why for n, why in shipment.withheld.items() if f"'{n}'" in str(error)), None)
+    return None
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"

@@ -1,0 +1,115 @@
+"""`shard(data)`: any kind of data as input for `fit`, `evaluate` and `predict`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Callable
+
+from glue_ray_magics.train import batches, sources
+from glue_ray_magics.train.errors import DataError
+from glue_ray_magics.train.feed import Feed
+from glue_ray_magics.train.rank import Rank
+from glue_ray_magics.train.workspace import StaysOnWorkers
+
+# Turns named columns into a batch: `(x,)`, `(x, y)` or `(x, y, weights)`.
+Convert = Callable[[Mapping[str, Any]], Any]
+
+
+class Shard(StaysOnWorkers):
+    """Data that the ranks share out. Iterating gives this rank's part of each batch."""
+
+    def __init__(
+        self, rank: Rank, source: sources.Source, batch_size: int | None, shuffle: bool | None
+    ) -> None:
+        self._rank = rank
+        self.source = source
+        self.batch_size = batch_size
+        self.shuffle = shuffle
+
+    def __iter__(self) -> Iterator[Any]:
+        with Feed(self._rank, self.source, self.batch_size, bool(self.shuffle), "shard") as feed:
+            for step in feed.epoch():
+                batch = batches.join(step.parts)
+                yield batch[0] if len(batch) == 1 else batch
+
+
+def shard(
+    rank: Rank,
+    data: Any,
+    *,
+    features: str | Sequence[str] | None = None,
+    label: Any = None,
+    batch_size: int | None = None,
+    shuffle: bool | None = None,
+) -> Shard:
+    if batch_size is not None:
+        sources.check_batch_size(batch_size)
+    if isinstance(data, (str, os.PathLike)):
+        import ray.data
+
+        data = ray.data.read_parquet(os.fspath(data)) if rank.is_chief else sources.OnChief()
+    by_name = features is not None or _are_names(label)
+    source: sources.Source
+    if sources.is_tf_dataset(data):
+        data = data if batch_size is None else data.batch(batch_size)
+        convert = _selector(features, label) if by_name else None
+        source, batch_size = sources.Pipeline(data, convert), None
+    elif sources.is_ray_dataset(data) or sources.is_table(data) or by_name:
+        if label is not None and not _are_names(label):
+            raise DataError("For a table, give label= the name of a column.")
+        source = table_source(data, _selector(features, label))
+    else:
+        whole = data if isinstance(data, tuple) else (data,)
+        source = sources.source_of(*whole) if label is None else sources.source_of(data, label)
+    return Shard(rank, source, batch_size, shuffle)
+
+
+def table_source(data: Any, convert: Convert) -> sources.Source:
+    if sources.is_ray_dataset(data):
+        return sources.RayRows(data, convert)
+    return sources.Arrays(convert(sources.columns_of(data)))
+
+
+def require_columns(wanted: Sequence[str], present: Sequence[Any]) -> None:
+    missing = [name for name in wanted if name not in present]
+    if missing:
+        raise DataError(
+            f"The data has no column {', '.join(map(repr, missing))}. "
+            f"Its columns are {', '.join(map(repr, present))}."
+        )
+
+
+def _are_names(value: Any) -> bool:
+    names = value if isinstance(value, (list, tuple)) else [value]
+    return len(names) > 0 and all(isinstance(name, str) for name in names)
+
+
+def _selector(features: Any, label: Any) -> Convert:
+    def pick(columns: Mapping[str, Any], names: Any) -> Any:
+        if isinstance(names, Mapping):
+            return {key: pick(columns, value) for key, value in names.items()}
+        require_columns([names] if isinstance(names, str) else list(names), list(columns))
+        if isinstance(names, str):
+            return batches.column(columns[names], names)
+        picked = {name: batches.column(columns[name], name) for name in names}
+        text = [name for name, array in picked.items() if array.dtype == object and len(array)]
+        if len(picked) == 1:
+            (only,) = picked.values()
+            return only if only.ndim > 1 else only[:, None]
+        if text:
+            raise DataError(
+                f"The column {text[0]!r} holds text, so it cannot join the others in one matrix. "
+                "Leave it out of features=, or give features= a dictionary of the model's inputs."
+            )
+        return batches.side_by_side(list(picked.values()))
+
+    def convert(columns: Mapping[str, Any]) -> Any:
+        if not isinstance(columns, Mapping):
+            raise DataError("features= and label= need data with named columns.")
+        labels = [] if label is None else [label] if isinstance(label, str) else list(label)
+        others = [name for name in columns if name not in labels]
+        y = () if label is None else (pick(columns, label),)
+        return (pick(columns, others if features is None else features), *y)
+
+    return convert

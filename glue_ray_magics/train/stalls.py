@@ -1,0 +1,105 @@
+"""Tells a rank that is merely slow from one that the others wait for in vain."""
+
+from __future__ import annotations
+
+import os
+
+from glue_ray_magics.link.errors import SettingError
+from glue_ray_magics.train.errors import StallError, name_ranks
+from glue_ray_magics.train.messages import Status
+
+TIMEOUT_VARIABLE = "GLUE_RAY_STALL_TIMEOUT"
+NOTICE_SECONDS = 10.0
+DEADLOCK_SECONDS = 5.0
+# A worker answers every quarter of a second, unless its process is frozen.
+SILENT_SECONDS = 5.0
+
+
+def stall_timeout() -> float:
+    text = os.environ.get(TIMEOUT_VARIABLE) or "600"
+    try:
+        seconds = float(text)
+    except ValueError:
+        seconds = 0
+    if not seconds > 0:
+        raise SettingError(f"{TIMEOUT_VARIABLE} must be a number of seconds above 0, not {text!r}.")
+    return seconds
+
+
+class StallWatch:
+    def __init__(self, size: int, timeout: float, now: float) -> None:
+        self.statuses = [Status()] * size
+        self._timeout = timeout
+        self._heard = [now] * size
+        self._since = [now] * size  # when each rank last moved, or began or ceased to wait
+        self._finished: set[int] = set()
+        self._told: object = None
+
+    def hear(self, rank: int, status: Status, now: float) -> None:
+        before = self.statuses[rank]
+        if (status.moves, status.blocked) != (before.moves, before.blocked) or (
+            status.blocked == "graph" and status.line != before.line
+        ):
+            self._since[rank] = now
+        self.statuses[rank], self._heard[rank] = status, now
+
+    def finish(self, rank: int, now: float) -> None:
+        self._finished.add(rank)
+        self._since[rank] = now
+
+    def is_silent(self, rank: int, now: float) -> bool:
+        return rank not in self._finished and now - self._heard[rank] > SILENT_SECONDS
+
+    def check(self, now: float) -> str | None:
+        """A notice about a new stall, if there is one. Raises once it is hopeless."""
+        running = [rank for rank in range(len(self.statuses)) if rank not in self._finished]
+        waiting = [r for r in running if self.statuses[r].blocked and not self.is_silent(r, now)]
+        late = [rank for rank in running if rank not in waiting]
+        if not waiting:
+            return self._check_stragglers(late, now)
+        seconds = now - max(self._since[rank] for rank in [*waiting, *self._finished])
+        waits = f"{name_ranks(waiting)} {'waits' if len(waiting) == 1 else 'wait'}"
+        if late:
+            text = f"{self._where(late, now)}; {waits} for it"
+        elif self._finished:
+            text = f"{self._where(waiting, now)}, and {name_ranks([*self._finished])} finished the cell"
+        elif all(self.statuses[rank].blocked == "graph" for rank in waiting):
+            return None  # Perhaps just a long step.
+        else:
+            text = self._where(waiting, now)
+        is_certain = not late and all(self.statuses[rank].blocked == "peers" for rank in waiting)
+        if is_certain and seconds > DEADLOCK_SECONDS:
+            raise StallError(
+                f"{text}. That line needs all ranks: building a model, fit, evaluate, predict and "
+                "reading a metric must run on every rank, not under `if rank == ...`."
+            )
+        if seconds > self._timeout:
+            raise StallError(
+                f"{text}. Gave up after {self._timeout:g} s; to wait longer, set "
+                f"%env {TIMEOUT_VARIABLE}=SECONDS."
+            )
+        episode = (tuple(waiting), tuple(self.statuses[rank].moves for rank in waiting))
+        if seconds > NOTICE_SECONDS and episode != self._told:
+            self._told = episode
+            return f"{text} ({seconds:.0f} s so far). Interrupt the cell to stop all ranks."
+        return None
+
+    def _check_stragglers(self, late: list[int], now: float) -> str | None:
+        """Nothing waits for these, so they may take as long as they like."""
+        if not (late and self._finished) or self._told == late:
+            return None
+        if now - max(self._since[rank] for rank in [*late, *self._finished]) <= NOTICE_SECONDS:
+            return None
+        self._told = late
+        return f"{self._where(late, now)}; {name_ranks([*self._finished])} finished the cell."
+
+    def _where(self, ranks: list[int], now: float) -> str:
+        def where(rank: int) -> str:
+            status = self.statuses[rank]
+            place = f"at {status.line}" if status.line else status.activity
+            if self.is_silent(rank, now):
+                return f"rank {rank} does not answer, and was last {place}"
+            return f"rank {rank} is {'waiting' if status.blocked else 'stalled'} {place}"
+
+        text = "; ".join(map(where, ranks))
+        return text[0].upper() + text[1:]

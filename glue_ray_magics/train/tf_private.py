@@ -1,0 +1,169 @@
+"""Every private name of TensorFlow and Keras that training relies on.
+
+TensorFlow is imported inside the functions: the session uses this module without it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+import pickle
+import sys
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+_graphs: weakref.WeakKeyDictionary[Any, bytes] = weakref.WeakKeyDictionary()
+_local_readers = 0
+
+
+def module_name(module: Any) -> str:
+    """The name to import a module by, also for a stand-in such as `tf.keras`."""
+    if hasattr(type(module), "_load"):
+        getattr(module, "__path__", None)  # makes it load, and take the real module's name
+    return str(module.__name__)
+
+
+def dataset_graph(dataset: Any) -> bytes:
+    """A `tf.data` pipeline as a graph. Raises if the graph would not work in another process."""
+    import tensorflow as tf
+
+    if dataset not in _graphs:
+        policy = tf.data.experimental.ExternalStatePolicy.IGNORE
+        try:
+            data = dataset._as_serialized_graph(
+                strip_device_assignment=True, external_state_policy=policy
+            ).numpy()
+        except tf.errors.OpError as error:
+            raise pickle.PicklingError(
+                "it is a tf.data pipeline that TensorFlow cannot serialise"
+            ) from error
+        functions = tf.compat.v1.GraphDef.FromString(data).library.function
+        if any("PyFunc" in node.op for function in functions for node in function.node_def):
+            raise pickle.PicklingError("it is a tf.data pipeline that calls Python code")
+        resource = tf.resource.as_datatype_enum
+        if any(arg.type == resource for f in functions for arg in f.signature.input_arg):
+            raise pickle.PicklingError("it is a tf.data pipeline that uses a variable or a table")
+        _graphs[dataset] = data
+    return _graphs[dataset]
+
+
+def dataset_from_graph(graph: bytes, element_spec: Any) -> Any:
+    import tensorflow as tf
+
+    variant = tf.raw_ops.DatasetFromGraph(graph_def=graph)
+    dataset = tf.data.experimental.from_variant(variant, element_spec)
+    _graphs[dataset] = graph
+    return dataset
+
+
+def is_sharded_by_hand(dataset: Any) -> bool:
+    """Whether `Dataset.shard` is among the steps of a pipeline."""
+    pending = [dataset]
+    while pending:
+        step = pending.pop()
+        if type(step).__name__.lstrip("_") == "ShardDataset":
+            return True
+        pending += step._inputs()
+    return False
+
+
+@contextlib.contextmanager
+def local_reads() -> Iterator[None]:
+    """Read metrics and other on-read variables from this worker alone, without a collective.
+
+    It holds for the whole process, because each replica is traced in a thread of its own.
+    """
+    global _local_readers
+    _patch_on_read_variables()
+    _local_readers += 1
+    try:
+        yield
+    finally:
+        _local_readers -= 1
+
+
+@functools.cache
+def _patch_on_read_variables() -> None:
+    import tensorflow as tf
+
+    cls = importlib.import_module("tensorflow.python.distribute.values").SyncOnReadVariable
+    across_workers = cls._get_cross_replica
+
+    def read(variable: Any) -> Any:
+        if not _local_readers:
+            return across_workers(variable)
+        if variable.aggregation == tf.VariableAggregation.SUM:
+            return tf.add_n([part.read_value() for part in variable.values])
+        return variable.values[0].read_value()
+
+    cls._get_cross_replica = read
+
+
+def build_for_step(model: Any, batch: Any) -> None:
+    """Keras 3 wants the model, its metrics and its optimizer built before a step is traced."""
+    if hasattr(model, "_symbolic_build"):
+        model._symbolic_build(data_batch=batch)
+
+
+def compiled_loss(model: Any) -> Any:
+    """An object that `compile` replaces each time."""
+    return vars(model).get("_compile_loss", vars(model).get("compiled_loss"))
+
+
+def check_compiled(model: Any, method: str) -> None:
+    if not (vars(model).get("_is_compiled") or vars(model).get("compiled")):
+        raise RuntimeError(f"You must call compile() before calling {method}().")
+
+
+def train_counter(model: Any) -> Any:
+    """The variable that Keras 2's TensorBoard callback takes as its step; None on Keras 3."""
+    return vars(model).get("_train_counter")
+
+
+@contextlib.contextmanager
+def trainable_as_compiled(model: Any) -> Iterator[None]:
+    """Keras trains the layers that were trainable at `compile`, whatever was set since."""
+    compiled = vars(model).get("_compiled_trainable_state") or {}
+    changed = {layer: layer.trainable for layer, was in compiled.items() if layer.trainable != was}
+    for layer, now in changed.items():
+        layer._trainable = not now
+    try:
+        yield
+    finally:
+        for layer, now in changed.items():
+            layer._trainable = now
+
+
+def gradient_entry_points(keras: Any) -> list[tuple[type, str]]:
+    """The methods through which gradients enter the optimizers of this Keras."""
+    if keras.__version__.startswith("3."):
+        return [
+            (keras.optimizers.Optimizer, "apply"),
+            (keras.optimizers.LossScaleOptimizer, "apply"),
+        ]
+    return [
+        (keras.optimizers.Optimizer, "aggregate_gradients"),
+        (keras.optimizers.legacy.Optimizer, "_aggregate_gradients"),
+    ]
+
+
+# Where Keras 3 sums gradients itself, one at a time and only after clipping them.
+KERAS_3_ALL_REDUCE = "_all_reduce_sum_gradients"
+
+
+def is_in_collective(filenames: list[str]) -> bool:
+    """Whether a stack, given by its files, is blocked in one of TensorFlow's eager collectives."""
+    return any(name.endswith("gen_collective_ops.py") for name in filenames[-3:])
+
+
+def is_in_graph(filenames: list[str]) -> bool:
+    """Whether a stack is running a `tf.function`, which may be waiting in a collective."""
+    return len(filenames) > 3 and (
+        filenames[-1].endswith("eager/execute.py") and "function" in "".join(filenames[-5:])
+    )
+
+
+def keras_3_is_loaded() -> bool:
+    return str(getattr(sys.modules.get("keras"), "__version__", "")).startswith("3.")

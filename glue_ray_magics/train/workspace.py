@@ -1,0 +1,170 @@
+"""A worker's variables: what arrives before a cell, and what goes back after it."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import importlib
+import io
+import types
+from collections.abc import Iterator, MutableMapping
+from typing import Any
+
+from glue_ray_magics.link.keras_pickling import SymbolicTensorError, local_value
+from glue_ray_magics.train import names
+from glue_ray_magics.train.errors import TravelError
+from glue_ray_magics.train.messages import RESULT, Cell, Returns, Snapshot
+from glue_ray_magics.train.packing import Fingerprint, Packed, Packer, remember_source
+
+_MISSING = object()
+
+
+class StaysOnWorkers:
+    """A value that means something only in the group that made it."""
+
+    def __reduce__(self) -> Any:
+        raise TypeError("it belongs to the workers")
+
+
+class _Recorder(MutableMapping[str, Any]):
+    """The namespace as a cell's locals. It sees even an assignment that changes nothing."""
+
+    def __init__(self, namespace: dict[str, Any], assigned: set[str]) -> None:
+        self._namespace = namespace
+        self._assigned = assigned
+
+    def __getitem__(self, name: str) -> Any:
+        return self._namespace[name]
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        self._namespace[name] = value
+        self._assigned.add(name)
+
+    def __delitem__(self, name: str) -> None:
+        del self._namespace[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._namespace)
+
+    def __len__(self) -> int:
+        return len(self._namespace)
+
+
+class Workspace:
+    def __init__(self, reports: bool) -> None:
+        """Only a workspace that `reports`, rank 0's, keeps track of changes in place."""
+        self.namespace: dict[str, Any] = {"__name__": "__main__"}
+        self.packer = Packer(self.namespace)
+        self._reports = reports
+        self._fingerprints: dict[str, Fingerprint] = {}
+        self._before: dict[str, Any] = {}
+        self._stored: set[str] = set()
+        self._result: Any = None
+
+    def receive(self, cell: Cell) -> None:
+        self._cell, self._stored, self._result = cell, set(), None
+        self._before = dict(self.namespace)
+        for name in (*cell.drop, *cell.parcel):
+            self.namespace.pop(name, None)
+            self._fingerprints.pop(name, None)
+        try:
+            loaded, failed = self.packer.unpack(cell.parcel, in_place=False)
+            self.namespace.update(loaded)
+        finally:
+            cell.parcel = {}
+            self._before = dict(self.namespace)
+        for name, error in failed.items():
+            raise TravelError(
+                f"`{name}` could not be rebuilt on the workers ({type(error).__name__}: {error}). "
+                "Create it inside the cell. If a module is missing there, add it with "
+                "%additional_python_modules or %extra_py_files."
+            )
+        for module in cell.imports:
+            with contextlib.suppress(ImportError):
+                importlib.import_module(module)
+        if self._reports:
+            read: dict[str, Any] = {}
+            for name in (cell.reads & self.namespace.keys()) - self._fingerprints.keys():
+                with contextlib.suppress(Exception):
+                    packed = self.packer.pack(self.namespace[name], read)
+                    self._fingerprints[name] = packed.fingerprint()
+
+    def execute(self) -> None:
+        cell = self._cell
+        remember_source(cell.filename, cell.source.splitlines(keepends=True))
+        tree = ast.parse(cell.source, cell.filename)
+        last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None
+        recorder = _Recorder(self.namespace, self._stored)
+        exec(compile(tree, cell.filename, "exec", dont_inherit=True), self.namespace, recorder)
+        if isinstance(last, ast.Expr):
+            code = compile(ast.Expression(last.value), cell.filename, "eval", dont_inherit=True)
+            self._result = eval(code, self.namespace, recorder)
+
+    def assigned(self) -> set[str]:
+        rebound = {
+            name
+            for name, value in list(self.namespace.items())
+            if name in self._stored or self._before.get(name, _MISSING) is not value
+        }
+        return {name for name in rebound - names.RESERVED if not name.startswith("__")}
+
+    def collect(self, with_state: bool) -> Returns:
+        """What the cell assigned or changed; without `with_state`, no model or variable."""
+        cell, assigned, returns = self._cell, self.assigned(), Returns()
+        returns.deleted = sorted(self._before.keys() - self.namespace.keys() - names.RESERVED)
+        candidates = assigned | (cell.reads & self.namespace.keys())
+        read: dict[str, Any] = {}
+        for name in sorted(candidates if cell.bring_back is None else candidates & cell.bring_back):
+            value, before = self.namespace[name], self._fingerprints.pop(name, None)
+            try:
+                packed = self.packer.pack(value, read)
+            except Exception as error:
+                if name in assigned:
+                    is_routine = isinstance(value, (io.IOBase, StaysOnWorkers)) or isinstance(
+                        error, SymbolicTensorError
+                    )
+                    returns.stayed[name] = "" if is_routine else str(error)
+                continue
+            self._fingerprints[name] = packed.fingerprint()
+            changed = name in assigned or self._fingerprints[name] != before
+            if changed and (with_state or not packed.stateful):
+                returns.parcel[name] = packed
+        if self._result is not None:
+            try:
+                returns.parcel[RESULT] = self.packer.pack(self._result, read)
+            except Exception:
+                returns.result_text = repr(self._result)
+        # A value that shares variables with these has changed too, unseen.
+        self._fingerprints = {
+            name: mark
+            for name, mark in self._fingerprints.items()
+            if name in candidates or not mark.stateful
+        }
+        self._before, self._result = {}, None
+        return returns
+
+    def snapshot(self, model: Any, earlier: Snapshot | None) -> Snapshot:
+        """The model as it is now, with the definitions that it needs to work in the session."""
+        if earlier is not None:
+            variables = {token: self.packer.registry.find(token) for token in earlier.values}
+            return Snapshot(
+                None, {t: local_value(v) for t, v in variables.items() if v is not None}
+            )
+        read: dict[str, Any] = {}
+        packed = self.packer.pack(model, read)
+        parcel: dict[str, Packed] = {
+            name: packed for name, value in self.namespace.items() if value is model
+        } or {RESULT: packed}
+        assigned = self.assigned() if self._cell.bring_back is None else set()
+        definitions = (type, types.FunctionType, types.ModuleType)
+        wanted = packed.references | {
+            n for n in assigned if isinstance(self.namespace[n], definitions)
+        }
+        while pending := (wanted & assigned) - parcel.keys():
+            for name in pending:
+                try:
+                    parcel[name] = self.packer.pack(self.namespace[name], read)
+                    wanted |= parcel[name].references
+                except Exception:
+                    assigned.discard(name)
+        return Snapshot(parcel, read)
