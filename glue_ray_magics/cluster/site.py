@@ -18,7 +18,7 @@ class KernelPlan:
     """How to start the session kernel. It connects with `ray.init(address=RAY_ADDRESS)`."""
 
     python: Path
-    variables: dict[str, str]  # its whole environment
+    variables: dict[str, str]  # its whole environment; `wait_until_ready` may add to it
     working_dir: Path
 
 

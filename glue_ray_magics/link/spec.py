@@ -24,6 +24,7 @@ class SessionSpec:
     tags: dict[str, str] = field(default_factory=dict)
     idle_timeout: float | None = None  # minutes; None is the default, which depends on `keep`
     timeout: float = TIMEOUT_MINUTES
+    install_timeout: float = 10.0
     keep: bool = False
     keras_version: int = 2
     framework_logs: bool = False
@@ -40,6 +41,7 @@ class SessionInfo:
     versions: dict[str, str] = field(default_factory=dict)  # such as {"Ray": "2.4.0"}
     dashboard_url: str | None = None
     tags: dict[str, str] = field(default_factory=dict)
+    kept: bool = False
     notes: list[str] = field(default_factory=list)  # shown once, when the session has started
 
     @classmethod

@@ -21,6 +21,13 @@ class SessionSummary:
     reason: str = ""  # why it ended
 
 
+@dataclass
+class Finding:
+    check: str
+    ok: bool
+    detail: str  # what was seen and, if not ok, what to fix
+
+
 class Listener(Protocol):
     """Hears from a session, in order. Called from any one thread at a time."""
 
@@ -89,3 +96,6 @@ class Backend(Protocol):
 
     def logs(self, session_id: str) -> str:
         """The end of a running or ended session's logs."""
+
+    def diagnose(self) -> list[Finding]:
+        """Check, for `glue-ray doctor`, whether a session could start here. Starts nothing."""

@@ -1,0 +1,177 @@
+"""The Channel of a session that has our agent, over any kind of connection."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from dataclasses import asdict
+from typing import Any
+
+from glue_ray_magics.backends.agent_link import AgentLink
+from glue_ray_magics.link.calls import Answer
+from glue_ray_magics.link.connection import Connection
+from glue_ray_magics.link.errors import (
+    ClusterError,
+    GlueRayError,
+    NoSessionError,
+    SessionLostError,
+    SessionStartError,
+    rebuild_error,
+)
+from glue_ray_magics.link.frames import Bytes, Frame, LinkBroken
+from glue_ray_magics.link.messages import Message
+from glue_ray_magics.link.spec import SessionInfo, SessionSpec
+from glue_ray_magics.session.backend import Listener
+
+_STOP_SECONDS = 30.0
+_HURRIED_STOP_SECONDS = 1.5
+
+
+class AgentChannel:
+    """`dial` raises LinkBroken for a passing fault, and a GlueRayError for a final one."""
+
+    has_agent = True
+    info: SessionInfo
+
+    def __init__(
+        self,
+        dial: Callable[[], Connection],
+        listener: Listener,
+        *,
+        reconnect_seconds: float,
+        way_back: str,
+        ack_seconds: float,
+    ) -> None:
+        self._listener = listener
+        self._link = AgentLink(dial, self, reconnect_seconds, way_back, ack_seconds)
+        self._welcome: dict[str, Any] = {}
+        self._ready: Future[SessionInfo] = Future()
+        self._caught_up = threading.Event()
+        self._stop_heard = threading.Event()
+        self._over = threading.Event()
+        self._leaving = False
+        self._farewell: list[str] = []
+        self._link_error: GlueRayError | None = None
+
+    def open(self) -> None:
+        try:
+            self._welcome = self._link.open()
+        except LinkBroken as error:
+            raise ClusterError(f"The session does not answer: {error}.") from error
+        if self._welcome["last"] <= self._welcome["after"]:
+            self._caught_up.set()
+
+    def start(self, spec: SessionSpec) -> None:
+        """Start the session behind a new agent. On any exception the caller must `stop`."""
+        self._link.follow()
+        self._link.request(Frame("start", {"spec": asdict(spec)}))
+        self.info = self._ready.result()
+
+    def join(self) -> None:
+        """Take over a session that is running."""
+        if not self._welcome["info"]:
+            self.detach()
+            raise NoSessionError("That session is still starting. Try again in a moment.")
+        self.info = SessionInfo.from_body(self._welcome["info"])
+        self._ready.set_result(self.info)
+
+    def catch_up(self) -> dict[str, Any] | None:
+        self._link.follow()
+        self._caught_up.wait()
+        running: dict[str, Any] | None = self._welcome["running"]
+        return running
+
+    def send(self, message: Message) -> None:
+        try:
+            self._link.request(message.to_frame())
+        except ValueError as error:
+            raise GlueRayError(f"This cannot be sent to the session: {error}.") from error
+
+    def interrupt(self) -> None:
+        self._link.request(Frame("interrupt"))
+        if not self._link.connected:
+            raise ClusterError(
+                "The session is out of reach, so the cell may still be running. "
+                "It will be interrupted when the connection is back."
+            )
+
+    def call(
+        self, method: str, arguments: dict[str, Any] | None = None, buffers: Sequence[Bytes] = ()
+    ) -> Answer:
+        return self._link.call(method, arguments, buffers)
+
+    def stop(self, *, wait: bool) -> list[str]:
+        self._leaving = True
+        with contextlib.suppress(GlueRayError):
+            self._link.follow()
+            self._link.request(Frame("stop"))
+            if wait:
+                self._over.wait(_STOP_SECONDS)
+            else:
+                self._stop_heard.wait(_HURRIED_STOP_SECONDS)
+        self._link.close()
+        if wait and not self._stop_heard.is_set() and not self._link_error:
+            raise ClusterError(
+                f"The session did not confirm its stop within {_STOP_SECONDS:.0f} seconds. "
+                "Check with %list_sessions, and stop it with `glue-ray stop ID`."
+            )
+        return self._farewell
+
+    def detach(self) -> None:
+        self._leaving = True
+        self._link.close()
+
+    def on_entry(self, frame: Frame) -> None:
+        body = frame.body
+        if frame.kind == "message" and not self._leaving:
+            self._listener.on_message(Message.from_frame(frame))
+        elif frame.kind == "progress":
+            self._listener.on_progress(body["step"])
+        elif frame.kind == "notice":
+            self._listener.on_notice(body["text"])
+        elif frame.kind == "gap":
+            self._listener.on_notice(
+                f"[{body['count']} messages of output are missing here: the session made more "
+                "than its log could hold while this notebook was not reading.]"
+            )
+        elif frame.kind == "ready" and not self._ready.done():
+            self._ready.set_result(SessionInfo.from_body(body["info"]))
+        elif frame.kind == "stopping":
+            self._stop_heard.set()
+        elif frame.kind == "ended":
+            self._on_ended(body)
+        if body["seq"] >= self._welcome.get("last", 0):
+            self._caught_up.set()
+
+    def on_notice(self, text: str) -> None:
+        if not self._leaving:
+            self._listener.on_notice(text)
+
+    def on_end(self, error: GlueRayError) -> None:
+        self._link_error = error
+        if not self._ready.done():
+            self._ready.set_exception(error)
+        elif not self._leaving:
+            self._listener.on_lost(error)
+        self._caught_up.set()
+        self._over.set()
+
+    def _on_ended(self, body: dict[str, Any]) -> None:
+        self._farewell = body["farewell"]
+        self._link.close()
+        if body["error"]:
+            self.on_end(rebuild_error(body["error"]))
+        elif not self._ready.done():
+            self.on_end(SessionStartError(f"The session could not start, as {body['reason']}"))
+        else:
+            self.on_end(session_ended(body["reason"]))
+        self._stop_heard.set()
+
+
+def session_ended(reason: str) -> SessionLostError:
+    return SessionLostError(
+        f"The session ended because {reason}.\nIts variables are gone. "
+        "The next cell starts a new session; %session_logs shows this one's logs."
+    )

@@ -1,0 +1,208 @@
+"""Sessions on an embedded Ray cluster, on this machine."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.metadata
+import os
+import secrets
+import shutil
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import glue_ray_magics
+from glue_ray_magics.backends.agent_channel import AgentChannel, session_ended
+from glue_ray_magics.backends.wheels import resolve_wheels
+from glue_ray_magics.link import local_sessions
+from glue_ray_magics.link.calls import KERNEL_SOCKET, Answer, call_socket
+from glue_ray_magics.link.connection import Connection, SocketConnection
+from glue_ray_magics.link.errors import (
+    ClusterError,
+    NoSessionError,
+    SessionLostError,
+    SessionStartError,
+)
+from glue_ray_magics.link.frames import Bytes, LinkBroken
+from glue_ray_magics.link.local_sessions import AGENT_SOCKET, Record, load_record, load_records
+from glue_ray_magics.link.session_log import SessionLog
+from glue_ray_magics.link.spec import SessionSpec
+from glue_ray_magics.session.backend import Channel, Finding, Listener, SessionSummary
+from glue_ray_magics.session.settings import Settings
+
+_AGENT_CALLS = ("adopt", "keep", "logs", "status", "stop", "tags")
+_END_SECONDS = 20.0
+_NO_RAY = "Install it with `pip install 'ray[default,data,train,tune]'`, or use %cluster URL."
+
+
+class LocalChannel(AgentChannel):
+    def __init__(self, record: Record, listener: Listener) -> None:
+        self._record = record
+        way_back = "Come back to it with %reconnect and its id."
+        super().__init__(
+            self._dial, listener, reconnect_seconds=10, way_back=way_back, ack_seconds=0.05
+        )
+
+    def call(
+        self, method: str, arguments: dict[str, Any] | None = None, buffers: Sequence[Bytes] = ()
+    ) -> Answer:
+        if method in _AGENT_CALLS:
+            return super().call(method, arguments, buffers)
+        # Going round the agent halves the copies that a transfer makes.
+        try:
+            return call_socket(Path(self._record.folder, KERNEL_SOCKET), method, arguments, buffers)
+        except LinkBroken as error:
+            raise SessionLostError(f"The session kernel does not answer: {error}.") from error
+
+    def stop(self, *, wait: bool) -> list[str]:
+        farewell = super().stop(wait=wait)
+        if wait:
+            _wait_until_gone(self._record)
+        return farewell
+
+    def _dial(self) -> Connection:
+        try:
+            return SocketConnection.dial(Path(self._record.folder, AGENT_SOCKET))
+        except LinkBroken:
+            latest = load_record(self._record.key) or self._record
+            if latest.ended or not latest.is_running():
+                raise session_ended(latest.reason or "its agent was killed") from None
+            raise
+
+
+class LocalBackend:
+    place = local_sessions.PLACE
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+
+    def start(self, spec: SessionSpec, listener: Listener) -> Channel:
+        if not _ray_version():
+            raise SessionStartError(f"A session on this machine needs Ray. {_NO_RAY}")
+        try:
+            key = secrets.token_hex(4)
+            folder = local_sessions.short_temporary_folder() / (local_sessions.FOLDER_PREFIX + key)
+            record = Record(key, str(folder), time.time())
+            keeper = self._spawn(record)
+        except OSError as error:
+            raise SessionStartError(f"The session could not start: {error}.") from error
+        channel = LocalChannel(record, listener)
+        try:
+            _wait_for_agent(keeper)
+            channel.open()
+            requirements = resolve_wheels(spec.requirements, self._settings, folder / "wheels")
+            channel.start(replace(spec, requirements=requirements))
+        except BaseException:
+            channel.detach()
+            keeper.terminate()
+            keeper.wait(_END_SECONDS)
+            raise
+        threading.Thread(target=keeper.wait, name="glue-ray-reaper", daemon=True).start()
+        return channel
+
+    def attach(self, session_id: str, listener: Listener) -> Channel:
+        channel = LocalChannel(_find(session_id), listener)
+        channel.open()
+        channel.join()
+        channel.call("adopt", {"pid": os.getpid()})
+        return channel
+
+    def list_sessions(self) -> list[SessionSummary]:
+        return [_summarize(record) for record in load_records() if record.session_id]
+
+    def stop(self, session_id: str) -> list[str]:
+        record = _find(session_id)
+        # An agent that does not answer has ended already, or fails the wait below.
+        with contextlib.suppress(LinkBroken):
+            call_socket(Path(record.folder, AGENT_SOCKET), "stop", {}, ())
+        _wait_until_gone(record)
+        return []
+
+    def logs(self, session_id: str) -> str:
+        return SessionLog(_find(session_id).log_folder).read()
+
+    def diagnose(self) -> list[Finding]:
+        version = _ray_version()
+        findings = [Finding("Ray", bool(version), version or f"not installed. {_NO_RAY}")]
+        for check, find in (
+            ("Temporary folder", local_sessions.short_temporary_folder),
+            ("Records and logs", local_sessions.records_folder),
+        ):
+            try:
+                free = shutil.disk_usage(folder := find()).free / 2**30
+                advice = "" if free >= 1 else "; make room for at least 1 GiB"
+                findings.append(
+                    Finding(check, not advice, f"{folder}, {free:.1f} GiB free{advice}")
+                )
+            except OSError as error:
+                findings.append(Finding(check, False, f"{error}; set TMPDIR to a writable folder"))
+        return findings
+
+    def _spawn(self, record: Record) -> subprocess.Popen[bytes]:
+        variables = {**os.environ, local_sessions.MARKER: record.folder}
+        if self._settings.is_set("profile"):
+            variables["AWS_PROFILE"] = self._settings["profile"]
+        if self._settings.is_set("region"):
+            variables["AWS_REGION"] = variables["AWS_DEFAULT_REGION"] = self._settings["region"]
+        return subprocess.Popen(
+            [
+                *(sys.executable, "-m", "glue_ray_magics.cluster.embedded.main"),
+                *(record.key, os.getcwd(), str(os.getpid())),
+            ],
+            env=variables,
+            # From here it finds this very package, and none of the user's modules.
+            cwd=Path(glue_ray_magics.__file__).parent.parent,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.PIPE,
+            start_new_session=True,
+        )
+
+
+def _ray_version() -> str | None:
+    try:
+        return importlib.metadata.version("ray")
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def _wait_for_agent(keeper: subprocess.Popen[bytes]) -> None:
+    """The agent closes its standard error once it listens, or else writes there why not."""
+    assert keeper.stderr
+    with keeper.stderr as pipe:
+        errors = pipe.read().decode(errors="replace").strip()
+    if "Traceback" in errors:
+        raise SessionStartError(
+            f"The session's agent could not start: {errors.splitlines()[-1]}\n"
+            "`glue-ray doctor` checks what a session needs."
+        )
+
+
+def _find(session_id: str) -> Record:
+    for record in reversed(load_records()):
+        if record.session_id == session_id:
+            return record
+    raise NoSessionError(f"This machine has no session {session_id}. %list_sessions lists them.")
+
+
+def _summarize(record: Record) -> SessionSummary:
+    state, reason = record.state, record.reason
+    if not record.ended and not record.is_running():
+        state, reason = "FAILED", "its agent was killed"
+    ended = state in ("STOPPED", "FAILED")
+    return SessionSummary(record.session_id, state, record.created, record.tags, ended, reason)
+
+
+def _wait_until_gone(record: Record) -> None:
+    deadline = time.monotonic() + _END_SECONDS
+    while record.is_running():
+        if time.monotonic() > deadline:
+            raise ClusterError(
+                f"The session in {record.folder} has not stopped. See %session_logs."
+            )
+        time.sleep(0.02)

@@ -1,0 +1,106 @@
+"""The `glue-ray` command."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+
+from glue_ray_magics import __version__, kernelspec, migrate
+from glue_ray_magics.backends import backend_for
+from glue_ray_magics.link.errors import GlueRayError, describe_error
+from glue_ray_magics.session.backend import Backend
+from glue_ray_magics.session.listing import HEADINGS, listing_rows, text_table
+from glue_ray_magics.session.session import find_session
+from glue_ray_magics.session.settings import Settings
+
+Command = Callable[[argparse.Namespace], int]
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
+    try:
+        return int(options.run(options))
+    except GlueRayError as error:
+        if getattr(options, "json", False):
+            print(json.dumps({"error": describe_error(error)}))
+        print(f"glue-ray: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="glue-ray", description="Manage Ray notebook sessions.")
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def add(name: str, run: Command, summary: str) -> argparse.ArgumentParser:
+        command = commands.add_parser(name, help=summary, description=summary)
+        command.set_defaults(run=run)
+        return command
+
+    for name, run, summary in (
+        ("sessions", _sessions, "list running and recently ended sessions"),
+        ("logs", _logs, "show a session's logs"),
+        ("stop", _stop, "end a session"),
+        ("doctor", _doctor, "check that a session could start, and say what to fix"),
+    ):
+        command = add(name, run, summary)
+        if name in ("logs", "stop"):
+            command.add_argument("id", help="the session's id, or the start of it")
+        command.add_argument("--cluster", help="local, glue or a URL, as for %%cluster")
+        command.add_argument("--json", action="store_true", help="print JSON")
+    kernelspec.add_arguments(add("install-kernel", kernelspec.run, "register the glue_ray kernel"))
+    migrate.add_arguments(add("migrate", migrate.run, "point notebooks at the glue_ray kernel"))
+    return parser
+
+
+def _backend(options: argparse.Namespace) -> Backend:
+    settings = Settings()
+    if options.cluster:
+        settings.assign("cluster", options.cluster)
+    return backend_for(settings)
+
+
+def _print(options: argparse.Namespace, data: object, text: str) -> None:
+    print(json.dumps(data, indent=2) if options.json else text)
+
+
+def _sessions(options: argparse.Namespace) -> int:
+    backend = _backend(options)
+    sessions = backend.list_sessions()
+    table = text_table([HEADINGS, *listing_rows(sessions)])
+    text = table if sessions else f"There are no sessions on {backend.place}."
+    _print(options, [asdict(each) for each in sessions], text)
+    return 0
+
+
+def _logs(options: argparse.Namespace) -> int:
+    backend = _backend(options)
+    session_id = find_session(backend, options.id, running=False)
+    logs = backend.logs(session_id)
+    _print(options, {"session_id": session_id, "logs": logs}, logs.rstrip("\n"))
+    return 0
+
+
+def _stop(options: argparse.Namespace) -> int:
+    backend = _backend(options)
+    session_id = find_session(backend, options.id, running=True)
+    notes = backend.stop(session_id)
+    text = "\n".join([f"Stopped session {session_id}.", *notes])
+    _print(options, {"session_id": session_id, "notes": notes}, text)
+    return 0
+
+
+def _doctor(options: argparse.Namespace) -> int:
+    findings = [*_backend(options).diagnose(), kernelspec.diagnose()]
+    rows = [("ok" if each.ok else "FIX", each.check, each.detail) for each in findings]
+    _print(options, [asdict(each) for each in findings], text_table(rows))
+    return 0 if all(each.ok for each in findings) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

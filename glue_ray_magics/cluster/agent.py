@@ -1,0 +1,227 @@
+"""The process that owns a session: it starts it, watches it, and ends it.
+
+It needs only the standard library until its site has prepared the environment.
+"""
+
+from __future__ import annotations
+
+import logging
+import signal
+import threading
+import time
+from collections.abc import Sequence
+from dataclasses import asdict
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from glue_ray_magics.cluster.attachments import Attachments, in_background
+from glue_ray_magics.cluster.lifetime import Lifetime
+from glue_ray_magics.cluster.message_log import MessageLog
+from glue_ray_magics.cluster.site import Ending, Site
+from glue_ray_magics.link.calls import KERNEL_SOCKET, Answer, Handler, call_socket
+from glue_ray_magics.link.errors import (
+    GlueRayError,
+    SessionLostError,
+    SessionStartError,
+    describe_error,
+)
+from glue_ray_magics.link.frames import Bytes, Frame, LinkBroken
+from glue_ray_magics.link.messages import Message
+from glue_ray_magics.link.session_log import SessionLog, SessionLogHandler
+from glue_ray_magics.link.spec import SessionInfo, SessionSpec
+
+if TYPE_CHECKING:
+    from glue_ray_magics.cluster.kernel_relay import KernelRelay
+
+_log = logging.getLogger(__name__)
+
+_TICK_SECONDS = 0.25
+_UNCLAIMED_SECONDS = 120.0
+_LAST_WORDS_SECONDS = 3.0
+
+
+class Agent:
+    def __init__(self, site: Site) -> None:
+        self._site = site
+        self._messages = MessageLog(site.folder)
+        self._session_log = SessionLog(site.log_folder)
+        self._attachments = Attachments(self._messages, self)
+        self._spec: SessionSpec | None = None
+        self._lifetime: Lifetime | None = None
+        self._info: SessionInfo | None = None
+        self._relay: KernelRelay | None = None
+        self._starter: threading.Thread | None = None
+        self._start_error: GlueRayError | None = None
+        self._ending: Ending | None = None
+        self._cancelled = threading.Event()
+        self._kernel_calls: set[object] = set()
+
+    def run(self) -> None:
+        """Serve until the session has ended and its site is closed."""
+        package_log = logging.getLogger("glue_ray_magics")
+        package_log.addHandler(SessionLogHandler(self._session_log, "agent"))
+        package_log.setLevel(logging.INFO)
+        for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
+            signal.signal(number, self._on_signal)
+        in_background(self._attachments.serve, self._site.accept)
+        born = time.monotonic()
+        try:
+            while not self._cancelled.wait(_TICK_SECONDS):
+                if ending := self._ending or self._check(time.monotonic() - born):
+                    self._end(ending)
+        finally:
+            self._end(Ending("its agent failed", failed=True))
+            self._close()
+
+    def describe(self) -> dict[str, Any]:
+        kept = bool(self._spec and self._spec.keep)
+        return {
+            "info": {**asdict(self._info), "kept": kept} if self._info else None,
+            "running": self._relay.running_cell() if self._relay else None,
+        }
+
+    def on_request(self, frame: Frame) -> None:
+        if frame.kind == "stop":
+            self._stop({}, ())
+        elif frame.kind == "start" and not self._spec:
+            self._spec = SessionSpec(**frame.body["spec"])
+            self._lifetime = Lifetime(self._spec)
+            self._starter = threading.Thread(target=self._start, args=[self._spec], daemon=True)
+            self._starter.start()
+        elif frame.kind == "message" and self._relay:
+            self._relay.send(Message.from_frame(frame))
+        elif frame.kind == "interrupt" and self._relay:
+            self._relay.interrupt()
+
+    def find_handler(self, method: str) -> Handler:
+        own: dict[str, Handler] = {
+            "keep": self._keep,
+            "logs": lambda arguments, buffers: Answer(self._session_log.read()),
+            "status": self._status,
+            "stop": self._stop,
+            "tags": self._set_tags,
+        }
+        return own.get(method) or self._site.calls.get(method) or partial(self._ask_kernel, method)
+
+    def _start(self, spec: SessionSpec) -> None:
+        try:
+            plan = self._site.prepare(spec, self._report, self._cancelled)
+            from glue_ray_magics.cluster.kernel_relay import KernelRelay
+
+            if self._cancelled.is_set():
+                return
+            self._relay = KernelRelay(plan, spec, self._site, self._messages, self._end)
+            info = self._site.wait_until_ready(self._report, self._cancelled)
+            self._report("Connecting the session kernel to Ray")
+            facts = self._relay.begin()
+        except Exception as error:
+            if self._cancelled.is_set():
+                return
+            if isinstance(error, GlueRayError):
+                self._start_error = error
+            else:
+                _log.exception("The session could not start")
+                self._start_error = SessionStartError(f"The session could not start: {error}")
+            self._end(Ending(f"it could not start: {error}", failed=True))
+            return
+        info.versions = {**facts["versions"], **info.versions}
+        info.nodes = facts["nodes"]
+        info.tags = spec.tags
+        self._info = info
+        self._messages.append(Frame("ready", {"info": asdict(info)}), essential=True)
+        _log.info("Session %s is ready", spec.session_id)
+
+    def _report(self, step: str) -> None:
+        _log.info("%s", step)
+        self._messages.append(Frame("progress", {"step": step}))
+
+    def _check(self, age: float) -> Ending | None:
+        if ending := self._site.check(bool(self._spec and self._spec.keep and self._info)):
+            return ending
+        if not self._lifetime:
+            unclaimed = age > _UNCLAIMED_SECONDS and not self._attachments.attached
+            return Ending("no notebook came to start it", failed=True) if unclaimed else None
+        if not self._info or self._kernel_calls or (self._relay and self._relay.was_active()):
+            self._lifetime.note_activity()
+        return self._lifetime.check()
+
+    def _on_signal(self, number: int, frame: object) -> None:
+        # Taking a lock here could deadlock, so the next tick does the rest.
+        name = signal.Signals(number).name
+        self._ending = self._ending or Ending(f"its agent was sent {name}")
+
+    def _end(self, ending: Ending) -> None:
+        self._ending = self._ending or ending
+        self._cancelled.set()
+
+    def _close(self) -> None:
+        assert self._ending
+        try:
+            _log.info("The session is ending because %s", self._ending.reason)
+            self._messages.append(Frame("stopping"), essential=True)
+            if self._relay:
+                self._relay.close()
+            if self._starter:
+                self._starter.join(_LAST_WORDS_SECONDS)
+            error = describe_error(self._start_error) if self._start_error else None
+            farewell = self._site.farewell()
+            body = {"reason": self._ending.reason, "error": error, "farewell": farewell}
+            self._messages.append(Frame("ended", body), essential=True)
+            if self._attachments.attached:
+                self._messages.wait_until_released(_LAST_WORDS_SECONDS)
+        finally:
+            self._site.close(self._ending)
+            self._attachments.close()
+
+    def _stop(self, arguments: dict[str, Any], buffers: Sequence[Bytes]) -> Answer:
+        self._end(Ending("it was stopped"))
+        return Answer()
+
+    def _keep(self, arguments: dict[str, Any], buffers: Sequence[Bytes]) -> Answer:
+        assert self._spec
+        self._spec.keep = bool(arguments["keep"])
+        return Answer()
+
+    def _set_tags(self, arguments: dict[str, Any], buffers: Sequence[Bytes]) -> Answer:
+        assert self._spec
+        self._spec.tags.update(arguments["tags"])
+        if save := self._site.calls.get("tags"):
+            save({"tags": self._spec.tags}, ())
+        return Answer()
+
+    def _status(self, arguments: dict[str, Any], buffers: Sequence[Bytes]) -> Answer:
+        if not (self._spec and self._lifetime and self._relay and self._info):
+            return Answer({"state": "STARTING"})
+        busy = self._relay.running_cell() is not None
+        status = {
+            "state": "BUSY" if busy else "READY",
+            "kept": self._spec.keep,
+            "tags": self._spec.tags,
+            "nodes_asked": self._spec.number_of_workers,
+            "idle_seconds_left": None if busy else self._lifetime.idle_seconds_left(),
+            "seconds_left": self._lifetime.seconds_left(),
+        }
+        if not busy:
+            # A cell in native code could keep the kernel from answering.
+            status.update(self._call_kernel("usage", {}, ()).value)
+        return Answer(status)
+
+    def _ask_kernel(
+        self, method: str, arguments: dict[str, Any], buffers: Sequence[Bytes]
+    ) -> Answer:
+        token = object()
+        self._kernel_calls.add(token)
+        try:
+            return self._call_kernel(method, arguments, buffers)
+        finally:
+            self._kernel_calls.discard(token)
+            if self._lifetime:
+                self._lifetime.note_activity()
+
+    def _call_kernel(
+        self, method: str, arguments: dict[str, Any], buffers: Sequence[Bytes]
+    ) -> Answer:
+        try:
+            return call_socket(self._site.folder / KERNEL_SOCKET, method, arguments, buffers)
+        except LinkBroken as error:
+            raise SessionLostError(f"The session kernel does not answer: {error}.") from error

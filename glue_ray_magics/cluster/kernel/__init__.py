@@ -1,0 +1,1 @@
+"""The session kernel: an IPython kernel that is the Ray driver."""

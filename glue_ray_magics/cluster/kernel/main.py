@@ -1,0 +1,103 @@
+"""The session kernel's program. It loads while Ray starts, then waits for the agent's orders."""
+
+from __future__ import annotations
+
+import importlib
+import json
+import os
+import platform
+import sys
+from pathlib import Path
+from typing import Any
+
+import ray
+from ipykernel.kernelapp import IPKernelApp
+from traitlets.config import Config
+
+from glue_ray_magics import legacy
+from glue_ray_magics.cluster import (
+    chatter,
+    distributed_magic,
+    pip_magic,
+    ray_connection,
+    transfer_service,
+)
+from glue_ray_magics.cluster.kernel import magics, service, usage
+from glue_ray_magics.cluster.kernel.session_kernel import SessionKernel
+from glue_ray_magics.cluster.kernel.streams import CellStream
+from glue_ray_magics.link.calls import KERNEL_SOCKET
+from glue_ray_magics.link.session_log import SessionLog
+from glue_ray_magics.link.spec import SessionSpec
+
+
+def main(connection_file: str, folder: str, log_folder: str, working_dir: str, pipe: str) -> None:
+    # A group of its own lets the agent tell the cell's programs from Ray's.
+    os.setpgrp()
+    os.set_inheritable(int(pipe), False)
+
+    def report(facts: dict[str, Any]) -> None:
+        os.write(int(pipe), json.dumps(facts).encode() + b"\n")
+
+    app = _create_app(connection_file, Path(folder))
+    kernel: SessionKernel = app.kernel
+    # Imports come first: a user's file named like a library must not break the kernel.
+    sys.path[:] = [entry for entry in sys.path if entry != os.getcwd()]
+
+    orders = json.load(sys.stdin)
+    os.environ.update(orders["variables"])
+    spec = SessionSpec(**orders["spec"])
+    log = SessionLog(Path(log_folder))
+    if not spec.framework_logs:
+        chatter.divert_loggers(log.write)
+        CellStream.chatter_log = log
+    os.chdir(working_dir)
+    kernel.watch_cluster(spec, log, on_interrupt=lambda: report({"interrupted": True}))
+    ray_connection.connect()
+    _equip(kernel, spec, Path(folder))
+    versions = {"Ray": ray.__version__, "Python": platform.python_version()}
+    report({"versions": versions, "nodes": usage.live_nodes()})
+    app.start()
+
+
+def _create_app(connection_file: str, folder: Path) -> Any:
+    config = Config()
+    config.HistoryManager.enabled = False
+    config.IPKernelApp.connection_file = connection_file
+    config.IPKernelApp.kernel_class = SessionKernel
+    config.IPKernelApp.outstream_class = f"{CellStream.__module__}.{CellStream.__name__}"
+    config.IPKernelApp.capture_fd_output = False
+    config.IPKernelApp.log_level = "ERROR"
+    # The user's own profile could load this extension again, or be on a read-only disk.
+    (folder / "ipython").mkdir(exist_ok=True)
+    config.IPKernelApp.ipython_dir = str(folder / "ipython")
+    config.IPKernelApp.exec_PYTHONSTARTUP = False
+    # ipykernel pauses before each reply; the agent keeps output ahead of replies instead.
+    config.Kernel._execute_sleep = 0.0
+    app = IPKernelApp.instance(config=config)
+    # No front end can reach this kernel's debugger, which is slow to import.
+    sys.modules["debugpy"] = None  # type: ignore[assignment]
+    app.initialize([])
+    del sys.modules["debugpy"]
+    # The default drops messages when the agent falls a thousand behind.
+    app.iopub_thread.schedule(lambda: setattr(app.iopub_thread.socket, "sndhwm", 0))
+    return app
+
+
+def _equip(kernel: SessionKernel, spec: SessionSpec, folder: Path) -> None:
+    shell = kernel.shell
+    assert shell is not None
+    shell.push({"ray": ray}, interactive=False)
+    legacy.announce_with(lambda text: print(text, file=sys.stderr))
+    magics.register(shell, kernel.worker_output, spec.notebook_magics)
+    distributed_magic.register(shell, spec.number_of_workers)
+    pip_magic.register(shell)
+    service.serve(
+        folder / KERNEL_SOCKET, {"usage": usage.answer, **transfer_service.handlers(shell)}
+    )
+    if hook := os.environ.pop("GLUE_RAY_KERNEL_HOOK", None):
+        module, _, function = hook.partition(":")
+        getattr(importlib.import_module(module), function)(shell, spec)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

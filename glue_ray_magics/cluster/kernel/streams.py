@@ -1,0 +1,26 @@
+"""`sys.stdout` and `sys.stderr` in the session kernel."""
+
+from __future__ import annotations
+
+from ipykernel.iostream import OutStream
+
+from glue_ray_magics.cluster.chatter import is_chatter
+from glue_ray_magics.link.session_log import SessionLog
+
+
+class CellStream(OutStream):
+    chatter_log: SessionLog | None = None
+
+    def fileno(self) -> int:
+        # The agent shows what is written to these in the cell.
+        return 1 if self.name == "stdout" else 2
+
+    def write(self, string: str) -> int | None:
+        if self.name == "stderr" and self.chatter_log and _is_chatter_line(string):
+            self.chatter_log.write(string)
+            return len(string)
+        return super().write(string)
+
+
+def _is_chatter_line(text: object) -> bool:
+    return isinstance(text, str) and text.find("\n") == len(text) - 1 and is_chatter(text)

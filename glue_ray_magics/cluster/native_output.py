@@ -1,0 +1,49 @@
+"""What native code and child programs write to the session kernel's descriptors 1 and 2.
+
+The agent reads these rather than the kernel, so that a crash's last words are not lost with it.
+"""
+
+from __future__ import annotations
+
+import codecs
+import os
+from collections import deque
+
+from glue_ray_magics.cluster.chatter import is_chatter
+from glue_ray_magics.link.session_log import SessionLog
+
+_READ_BYTES = 2**16
+
+
+class NativeOutput:
+    def __init__(self, log: SessionLog, show_chatter: bool) -> None:
+        self._log = log
+        self._show_chatter = show_chatter
+        decoder = codecs.getincrementaldecoder("utf-8")
+        self._decoders = {"stdout": decoder("replace"), "stderr": decoder("replace")}
+        self._last_errors: deque[str] = deque(maxlen=12)
+
+    def read(self, descriptor: int, name: str) -> str | None:
+        """What belongs in the cell, of all that the pipe holds. None once it has closed."""
+        try:
+            data = os.read(descriptor, _READ_BYTES)
+        except BlockingIOError:
+            return ""
+        if not data:
+            return None
+        text = self._decoders[name].decode(data)
+        if name == "stdout":
+            return text
+        shown = []
+        for line in text.splitlines(keepends=True):
+            if is_chatter(line):
+                self._log.write(line)
+                if not self._show_chatter:
+                    continue
+            else:
+                self._last_errors.append(line)
+            shown.append(line)
+        return "".join(shown)
+
+    def last_errors(self) -> str:
+        return "".join(self._last_errors).rstrip()[-2000:]

@@ -1,0 +1,125 @@
+"""Puts the notebook side together, and takes it apart again."""
+
+from __future__ import annotations
+
+import atexit
+import re
+from collections.abc import Callable
+from typing import Any
+
+from IPython.core.magic import no_var_expand
+from traitlets import Bool
+from traitlets.config import Configurable
+
+from glue_ray_magics.link.errors import NotSupportedError, SettingError
+from glue_ray_magics.notebook.cell_reader import Code, MagicCall, Where, read_cell
+from glue_ray_magics.notebook.controller import Controller
+from glue_ray_magics.notebook.kernel_hooks import KernelHooks
+from glue_ray_magics.notebook.relay import Relay
+from glue_ray_magics.notebook.router import Router
+from glue_ray_magics.notebook.session_magics import SessionMagics, session_only
+from glue_ray_magics.notebook.setting_magics import setting_magics
+from glue_ray_magics.notebook.shell_requests import ShellRequests
+from glue_ray_magics.notebook.transfer_magics import transfer_magics
+
+_SESSION_MAGICS = ("%%distributed", "%stacks", "%matplot", "%plotly")
+
+
+class GlueRay(Configurable):
+    cells_on_session = Bool(False, help="Begin as if %glue_ray had been run.").tag(config=True)
+
+    def __init__(self, shell: Any) -> None:
+        super().__init__(parent=shell)
+        self._shell = shell
+        self._hooks = hooks = KernelHooks(shell.kernel)
+        relay = Relay(hooks)
+        self._controller = controller = Controller(
+            shell, relay, cells_on_session=self.cells_on_session
+        )
+        line, cell = setting_magics(controller.settings, controller)
+        line |= transfer_magics(controller) | SessionMagics(controller).line_magics()
+        self._line, self._cell = line, cell
+        labels = [f"%{name}" for name in line] + [f"%%{name}" for name in (*cell, "local")]
+        controller.magic_labels = labels
+
+        self._router = Router(hooks, controller, relay, line, cell)
+        hooks.wrap_method("do_execute", self._router.do_execute)
+        hooks.wrap_method("do_shutdown", self._on_shutdown)
+        ShellRequests(hooks, controller, relay, {*line, *cell})
+        atexit.register(controller.shut_down)
+
+        self._replaced: list[tuple[str, str, Any]] = []
+        magics: dict[str, Callable[..., None]] = {
+            **{label: session_only(label) for label in _SESSION_MAGICS},
+            **{f"%{name}": magic for name, magic in line.items()},
+            **{f"%%{name}": magic for name, magic in cell.items()},
+            "%%local": self._local,
+        }
+        for label, magic in magics.items():
+            self._register(label, magic)
+
+    def unload(self) -> None:
+        atexit.unregister(self._controller.shut_down)
+        self._controller.shut_down()
+        self._hooks.undo()
+        table = self._shell.magics_manager.magics
+        for kind, name, earlier in self._replaced:
+            table[kind].pop(name, None)
+            if earlier:
+                table[kind][name] = earlier
+
+    def _register(self, label: str, magic: Callable[..., None]) -> None:
+        """The router calls magics itself; this serves completion, `?` and `run_line_magic`."""
+        kind, name = "cell" if label.startswith("%%") else "line", label.lstrip("%")
+
+        def call(*arguments: str) -> None:
+            magic(*arguments)
+            if not self._router.has_routed:
+                self._refuse_code_below()
+
+        call.__name__, call.__doc__ = name, magic.__doc__
+        self._replaced.append((kind, name, self._shell.magics_manager.magics[kind].get(name)))
+        self._shell.register_magic_function(no_var_expand(call), kind, name)
+
+    def _refuse_code_below(self) -> None:
+        """The cell that loads us is already running here, and cannot be sent anywhere."""
+        if not self._controller.cells_on_session:
+            return
+        code = self._hooks.current_request().get("content", {}).get("code", "")
+        switch = re.search(r"^%(glue_ray|session_type|reconnect)\b", code, re.MULTILINE)
+        below = read_cell(code[switch.start() :], self._line, self._cell) if switch else []
+        if not all(isinstance(part, MagicCall) or _is_local(part) for part in below):
+            raise SettingError(
+                "The code below %glue_ray would run in the notebook kernel, because this cell "
+                "also loads the extension. Move that code to the next cell."
+            )
+
+    def _local(self, line: str, cell: str) -> None:
+        """Run the cell in the notebook's own kernel."""
+        self._shell.ex(self._shell.transform_cell(cell))
+
+    def _on_shutdown(self, shut_down: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+        self._controller.shut_down()
+        return shut_down(*arguments, **named)
+
+
+def _is_local(code: Code) -> bool:
+    return code.where in (Where.LOCAL, Where.ENVIRONMENT)
+
+
+_loaded: dict[int, GlueRay] = {}
+
+
+def load(shell: Any) -> None:
+    if not hasattr(getattr(shell, "kernel", None), "shell_handlers"):
+        raise NotSupportedError(
+            "glue_ray_magics needs a Jupyter kernel, and this is plain IPython. "
+            "In a terminal, use `jupyter console --kernel glue_ray`."
+        )
+    if id(shell) not in _loaded:
+        _loaded[id(shell)] = GlueRay(shell)
+
+
+def unload(shell: Any) -> None:
+    if extension := _loaded.pop(id(shell), None):
+        extension.unload()

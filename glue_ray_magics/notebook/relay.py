@@ -1,0 +1,88 @@
+"""Carries Jupyter messages between the front end and a session."""
+
+from __future__ import annotations
+
+import uuid
+from collections.abc import Callable
+from typing import Any
+
+from glue_ray_magics.link.errors import NotSupportedError
+from glue_ray_magics.link.messages import Message, pack
+from glue_ray_magics.notebook.kernel_hooks import KernelHooks, plain_header
+
+# Marks our requests, and so comes back in the parent header of what they cause.
+_SENDER = "glue_ray_sender"
+_MUTED = "muted"
+
+
+class Relay:
+    def __init__(self, hooks: KernelHooks) -> None:
+        self._hooks = hooks
+        self._sender = uuid.uuid4().hex
+        self._latest_cell: dict[str, Any] = {}
+        self.on_progress: Callable[[str], None] | None = None
+        self.comms: dict[str, str] = {}  # the session's open comms, and their targets
+
+    def begin_cell(self) -> None:
+        self._latest_cell = self._hooks.current_header()
+
+    def outgoing(
+        self, request: dict[str, Any], content: dict[str, Any], **metadata: Any
+    ) -> Message:
+        """A request of the front end's, for the session.
+
+        It keeps its id, so that widgets and late output find their cell.
+        """
+        header = {**plain_header(request["header"]), _SENDER: self._sender}
+        header.pop("subshell_id", None)
+        buffers = [bytes(buffer) for buffer in request.get("buffers") or ()]
+        metadata = {**(request.get("metadata") or {}), **metadata}
+        return Message("shell", header, {}, pack(content), metadata, buffers)
+
+    def muted_cell(self, source: str) -> Message:
+        """A request of our own, whose output is not shown."""
+        content = {"code": source, "silent": False, "store_history": False, "stop_on_error": False}
+        request = Message.create("shell", "execute_request", content, {})
+        request.header[_SENDER] = _MUTED
+        return request
+
+    def publish(self, message: Message) -> None:
+        parent = dict(message.parent)
+        if parent.get(_SENDER) == _MUTED:
+            return
+        # What an earlier notebook asked for has no cell here, so it goes under the latest one.
+        if parent.pop(_SENDER, None) != self._sender:
+            parent = self._latest_cell
+        if message.type == "comm_open":
+            content = message.content()
+            self.comms[content["comm_id"]] = content["target_name"]
+        elif message.type == "comm_close":
+            self.comms.pop(message.content()["comm_id"], None)
+        self._hooks.publish(
+            message.type,
+            bytes(message.packed_content),
+            parent,
+            metadata=message.metadata,
+            buffers=list(message.buffers),
+        )
+
+    def progress(self, step: str) -> None:
+        if self.on_progress:
+            self.on_progress(step)
+
+    def notice(self, text: str) -> None:
+        self.emit("stream", {"name": "stderr", "text": f"{text}\n"})
+
+    def emit(self, message_type: str, content: dict[str, Any]) -> None:
+        self._hooks.publish(message_type, content, self._latest_cell)
+
+    def read_input(self, prompt: str, password: bool) -> str:
+        try:
+            return self._hooks.read_input(prompt, password)
+        except EOFError:
+            return "\x04"
+        except NotImplementedError as error:
+            raise NotSupportedError(
+                "The running cell is waiting for input, which this front end cannot give. "
+                "Use %reconnect from JupyterLab."
+            ) from error

@@ -1,0 +1,188 @@
+"""Runs each cell's parts where they belong: in the notebook kernel, or on the session.
+
+It stands in for the kernel's `do_execute`. So a remote cell skips IPython here, its reply comes
+back whole, and a local one runs exactly as it would without us.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from IPython.utils.capture import capture_output
+
+from glue_ray_magics.link.errors import GlueRayError
+from glue_ray_magics.link.redact import redact
+from glue_ray_magics.notebook.cell_reader import Code, MagicCall, Part, Where, read_cell
+from glue_ray_magics.notebook.controller import Controller
+from glue_ray_magics.notebook.kernel_hooks import KernelHooks, settled
+from glue_ray_magics.notebook.relay import Relay
+from glue_ray_magics.notebook.setting_magics import refuse_unknown
+from glue_ray_magics.session.session import Session
+from glue_ray_magics.session.states import State
+
+Reply = dict[str, Any]
+
+
+class RemoteFailure(GlueRayError):
+    """A cell failed on the session, and its error has been shown."""
+
+    def __init__(self, reply: Reply) -> None:
+        super().__init__(f"{reply.get('ename')}: {reply.get('evalue')}")
+        self.reply = reply
+
+
+@dataclass
+class _Cell:
+    execute_here: Callable[..., Any]
+    options: dict[str, Any]
+    count: int
+    is_users: bool  # rather than an editor's own request
+    is_recorded: bool = False
+
+
+class Router:
+    def __init__(
+        self,
+        hooks: KernelHooks,
+        controller: Controller,
+        relay: Relay,
+        line_magics: Mapping[str, Callable[[str], None]],
+        cell_magics: Mapping[str, Callable[[str, str], None]],
+    ) -> None:
+        self._hooks = hooks
+        self._shell = hooks.kernel.shell
+        self._controller = controller
+        self._relay = relay
+        self._line_magics = line_magics
+        self._cell_magics = cell_magics
+        self.has_routed = False
+
+    async def do_execute(self, execute_here: Callable[..., Any], **options: Any) -> Reply:
+        self.has_routed = True
+        code = options["code"]
+        is_users = options.get("store_history", True) and not options["silent"]
+        cell = _Cell(execute_here, options, self._shell.execution_count, is_users)
+        if is_users:
+            self._relay.begin_cell()
+        reply: Reply = {"status": "ok"}
+        payload = []
+        try:
+            parts = self._read(code, cell)
+            for index, part in enumerate(parts):
+                reply = await self._run(part, cell, last=index == len(parts) - 1)
+                payload += reply.get("payload", [])
+                if reply["status"] != "ok":
+                    break
+        except RemoteFailure as failure:
+            reply = failure.reply
+        except (Exception, KeyboardInterrupt) as error:
+            reply = self._show_error(error)
+        if self._controller.session and reply.get("ename") == "SessionLostError":
+            self._forget_if_lost(self._controller.session)
+        if is_users and code.strip():
+            self._record(cell)
+        count = self._shell.execution_count - 1
+        return {"user_expressions": {}, **reply, "payload": payload, "execution_count": count}
+
+    def _read(self, code: str, cell: _Cell) -> list[Part]:
+        parts = read_cell(code, self._line_magics, self._cell_magics)
+        places = {part.where if isinstance(part, Code) else None for part in parts}
+        if not self._controller.cells_on_session and not places & {None, Where.LOCAL}:
+            # None of it is ours, so it runs untouched.
+            return [Code(code, Where.LOCAL)]
+        if not parts and cell.options.get("user_expressions"):
+            cell.is_users = False
+            return [Code("", Where.SESSION)]
+        return parts
+
+    async def _run(self, part: Part, cell: _Cell, last: bool) -> Reply:
+        if isinstance(part, MagicCall):
+            self._call_magic(part)
+            return {"status": "ok"}
+        controller = self._controller
+        if not cell.is_users:
+            if part.where is not Where.LOCAL and (session := controller.interactive()):
+                return self._run_there(session, part.source, cell, last)
+            return await self._run_here(part.source, cell, last)
+        can_wait = part.where is not Where.SESSION and not controller.session
+        if part.where is Where.LOCAL or can_wait or not controller.cells_on_session:
+            reply = await self._run_here(part.source, cell, last)
+            if part.where is Where.BOTH and reply["status"] == "ok" and controller.cells_on_session:
+                controller.owe(part.source)
+            return reply
+        if part.where is Where.BOTH:
+            with capture_output():
+                self._shell.run_cell(part.source, silent=True)
+        return self._run_there(controller.ready(), part.source, cell, last)
+
+    def _call_magic(self, call: MagicCall) -> None:
+        try:
+            if call.body is None and call.name in self._line_magics:
+                self._line_magics[call.name](call.argument)
+            elif call.body is not None and call.name in self._cell_magics:
+                self._cell_magics[call.name](call.argument, call.body)
+            else:
+                refuse_unknown(call.name)
+        finally:
+            # What comes from the session does not pass through these.
+            sys.stdout.flush()
+            sys.stderr.flush()
+
+    async def _run_here(self, source: str, cell: _Cell, last: bool) -> Reply:
+        options = {**cell.options, "code": source}
+        options["store_history"] = cell.is_users and not cell.is_recorded
+        if not last:
+            options["user_expressions"] = {}
+        cell.is_recorded = cell.is_recorded or cell.is_users
+        reply: Reply = await settled(cell.execute_here(**options))
+        if not last:
+            sys.stdout.flush()
+        return reply
+
+    def _run_there(self, session: Session, source: str, cell: _Cell, last: bool) -> Reply:
+        request = self._hooks.current_request()
+        content = {**request["content"], "code": source, "stop_on_error": False}
+        if not last:
+            content["user_expressions"] = {}
+        count = {"execution_count": cell.count} if cell.is_users else {}
+        answer = session.request(self._relay.outgoing(request, content, **count))
+        assert answer
+        if answer.metadata.get("kernel_restarted"):
+            self._controller.on_kernel_restart(session)
+        reply = answer.content()
+        if any(each.get("source") == "ask_exit" for each in reply.get("payload", [])):
+            self._shell.exit_now = True
+        return reply
+
+    def _forget_if_lost(self, session: Session) -> None:
+        """This cell has told of the loss, so the next one starts a new session."""
+        if session.state is State.LOST:
+            self._controller.forget()
+
+    def _show_error(self, error: BaseException) -> Reply:
+        name = type(error).__name__
+        if isinstance(error, GlueRayError):
+            traceback = error._render_traceback_()
+        elif isinstance(error, KeyboardInterrupt):
+            traceback = [f"\x1b[31m{name}\x1b[0m"]
+        else:
+            traceback = self._shell.InteractiveTB.structured_traceback(*sys.exc_info())
+        content = {"ename": name, "evalue": str(error), "traceback": traceback}
+        self._hooks.publish("error", content, self._hooks.current_header())
+        return {"status": "error", **content}
+
+    def _record(self, cell: _Cell) -> None:
+        """Count the cell and keep it in the history, as IPython does with those it runs."""
+        code = cell.options["code"]
+        if not cell.is_recorded:
+            # The history is a file, and these two may hold credentials.
+            private = "%%assume_role" in code or "%%configure" in code
+            with contextlib.suppress(Exception):
+                self._shell.history_manager.store_inputs(
+                    cell.count, "" if private else redact(code)
+                )
+        self._shell.execution_count = cell.count + 1

@@ -1,0 +1,95 @@
+"""`%status` and `%list_sessions`, each as text and as HTML.
+
+A status is what the "status" call answers. All of its keys are optional: state, kept, tags,
+nodes_asked, nodes_alive, idle_seconds_left, seconds_left, dashboard_url, dashboard_token_file,
+details (labels and texts), and cpu, gpu, memory and object_store (each used and total).
+"""
+
+from __future__ import annotations
+
+import html
+import os
+from collections.abc import Sequence
+from typing import Any
+from urllib.parse import urlsplit
+
+from glue_ray_magics.link.spec import SessionInfo
+from glue_ray_magics.session.backend import SessionSummary
+from glue_ray_magics.session.listing import HEADINGS, format_tags, listing_rows, text_table
+
+_CELL = '<{0} style="text-align:left">{1}</{0}>'
+
+
+def status_card(info: SessionInfo, status: dict[str, Any]) -> dict[str, str]:
+    rows = _rows(info, status)
+    cells = [(html.escape(label), html.escape(text)) for label, text in rows]
+    url = status.get("dashboard_url") or info.dashboard_url
+    if url and urlsplit(url).scheme in ("http", "https"):
+        advice = _dashboard_advice(url, status.get("dashboard_token_file"))
+        link = f'<a href="{html.escape(url)}" target="_blank">{html.escape(url)}</a>'
+        rows.append(("Dashboard", url + advice))
+        cells.append(("Dashboard", link + html.escape(advice)))
+    body = [_CELL.format("th", label) + _CELL.format("td", text) for label, text in cells]
+    return {"text/plain": text_table(rows), "text/html": _html_table(body)}
+
+
+def sessions_table(place: str, sessions: Sequence[SessionSummary]) -> dict[str, str]:
+    if not sessions:
+        return {"text/plain": f"There are no sessions on {place}."}
+    rows = listing_rows(sessions)
+    body = ["".join(_CELL.format("th", heading) for heading in HEADINGS)]
+    body += ["".join(_CELL.format("td", html.escape(text)) for text in row) for row in rows]
+    return {"text/plain": text_table([HEADINGS, *rows]), "text/html": _html_table(body)}
+
+
+def _rows(info: SessionInfo, status: dict[str, Any]) -> list[tuple[str, str]]:
+    kept = "; it outlives this notebook (%keep_session)" if status.get("kept") else ""
+    rows = {"Session": info.session_id, "State": status.get("state", "READY") + kept}
+    rows["Place"] = info.place
+    nodes = [
+        f"{status[key]} {word}"
+        for key, word in (("nodes_alive", "alive"), ("nodes_asked", "asked for"))
+        if status.get(key) is not None
+    ]
+    rows["Nodes"] = ", ".join(nodes)
+    for label, key, unit, scale in (
+        ("CPU", "cpu", "", 1),
+        ("GPU", "gpu", "", 1),
+        ("Memory (head)", "memory", " GiB", 2**30),
+        ("Object store", "object_store", " GiB", 2**30),
+    ):
+        if key in status:
+            used, total = (round(amount / scale, 1) for amount in status[key])
+            rows[label] = f"{used:g} of {total:g}{unit} in use" if status[key][1] else "none"
+    rows["Versions"] = ", ".join(f"{name} {version}" for name, version in info.versions.items())
+    for label, key in (("Idle stop", "idle_seconds_left"), ("Timeout", "seconds_left")):
+        if status.get(key) is not None:
+            rows[label] = f"in {_duration(status[key])}"
+    rows["Tags"] = format_tags(status.get("tags") or info.tags)
+    rows.update({label: str(text) for label, text in status.get("details", {}).items()})
+    return [(label, text) for label, text in rows.items() if text]
+
+
+def _dashboard_advice(url: str, token_file: str | None) -> str:
+    advice = f" (its token is in {token_file})" if token_file else ""
+    address = urlsplit(url)
+    if address.hostname in ("127.0.0.1", "localhost") and address.port:
+        prefix = os.environ.get("JUPYTERHUB_SERVICE_PREFIX", "<Jupyter's address>/")
+        advice += (
+            f". If Jupyter runs on another machine, forward port {address.port} from it, or with "
+            f"jupyter-server-proxy open {prefix}proxy/{address.port}/"
+        )
+    return advice
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 90:
+        return f"{max(seconds, 0):.0f} s"
+    hours, minutes = divmod(round(seconds / 60), 60)
+    return f"{hours} h {minutes} min" if hours else f"{minutes} min"
+
+
+def _html_table(rows: Sequence[str]) -> str:
+    # The two classes keep MathJax from reading a dollar sign in a tag as a formula.
+    body = "".join(f"<tr>{row}</tr>" for row in rows)
+    return f'<table class="tex2jax_ignore mathjax_ignore">{body}</table>'

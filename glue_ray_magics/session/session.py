@@ -1,0 +1,178 @@
+"""One session from its start to its end, and the requests that are made of it."""
+
+from __future__ import annotations
+
+import queue
+import threading
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from glue_ray_magics.link.errors import GlueRayError, NoSessionError, SessionLostError
+from glue_ray_magics.link.messages import Message
+from glue_ray_magics.link.spec import SessionSpec
+from glue_ray_magics.session import states
+from glue_ray_magics.session.backend import Backend, Channel
+from glue_ray_magics.session.states import Event, State
+
+
+class FrontEnd(Protocol):
+    """Where a session's output goes. Called from the back end's threads."""
+
+    def publish(self, message: Message) -> None: ...
+
+    def progress(self, step: str) -> None: ...
+
+    def notice(self, text: str) -> None: ...
+
+    def read_input(self, prompt: str, password: bool) -> str:
+        """Called in the thread that made the request."""
+
+
+class Session:
+    channel: Channel
+
+    def __init__(self, backend: Backend, front_end: FrontEnd) -> None:
+        self.backend = backend
+        self.state = State.NEW
+        self.loss: GlueRayError | None = None
+        self._front_end = front_end
+        self._lock = threading.Lock()
+        self._inboxes: dict[str, queue.SimpleQueue[Message | GlueRayError]] = {}
+        self._catching_up = False
+
+    def start(self, spec: SessionSpec) -> None:
+        self._open(lambda: self.backend.start(spec, self))
+
+    def attach(self, session_id: str) -> None:
+        self._open(lambda: self.backend.attach(session_id, self))
+
+    def request(self, message: Message, timeout: float | None = None) -> Message | None:
+        """Send a message and wait until the session kernel is done with it.
+
+        Returns its reply, if it has one. Raises TimeoutError, or the error that lost the session.
+        """
+        inbox = self._inbox(message.id)
+        try:
+            self.channel.send(message)
+            return self._wait(inbox, timeout)
+        finally:
+            self._inboxes.pop(message.id, None)
+
+    def follow(self) -> Message | None:
+        """After `attach`, show what was missed and wait for the cell that is running, if any."""
+        self._catching_up = True
+        try:
+            running = self.channel.catch_up()
+            return self._wait(self._inbox(running["msg_id"]), None) if running else None
+        finally:
+            self._catching_up = False
+            self._inboxes.clear()
+
+    def stop(self, *, wait: bool = True) -> list[str]:
+        if not self._try(Event.STOP):
+            return []
+        try:
+            farewell = self.channel.stop(wait=wait)
+        except BaseException:
+            self._try(Event.STOP_FAILED)
+            raise
+        self._try(Event.STOPPED)
+        self._fail_requests(SessionLostError("The session was stopped."))
+        return farewell
+
+    def detach(self) -> None:
+        if self._try(Event.DETACH):
+            self.channel.detach()
+            self._fail_requests(SessionLostError("This notebook left the session."))
+
+    def on_progress(self, step: str) -> None:
+        self._front_end.progress(step)
+
+    def on_notice(self, text: str) -> None:
+        self._front_end.notice(text)
+
+    def on_message(self, message: Message) -> None:
+        if message.channel == "iopub" and message.type not in ("status", "execute_input"):
+            self._front_end.publish(message)
+            return
+        # While catching up, we do not yet know which request we will wait for.
+        awaited = self._catching_up or message.parent_id in self._inboxes
+        if awaited and (message.channel != "iopub" or message.is_idle_status()):
+            self._inboxes.setdefault(message.parent_id, queue.SimpleQueue()).put(message)
+
+    def on_lost(self, error: GlueRayError) -> None:
+        self.loss = error
+        if self._try(Event.LOSE):
+            self._fail_requests(error)
+
+    def _open(self, open_channel: Callable[[], Channel]) -> None:
+        self.state = states.move(self.state, Event.START)
+        try:
+            self.channel = open_channel()
+        except BaseException:
+            self._try(Event.LOSE)
+            raise
+        self._try(Event.STARTED)
+
+    def _try(self, event: Event) -> bool:
+        """Threads race to end a session; the first one's event counts."""
+        with self._lock:
+            allowed = states.allows(self.state, event)
+            if allowed:
+                self.state = states.move(self.state, event)
+            return allowed
+
+    def _inbox(self, request_id: str) -> queue.SimpleQueue[Message | GlueRayError]:
+        inbox = self._inboxes.setdefault(request_id, queue.SimpleQueue())
+        if self.state is not State.READY:
+            inbox.put(self.loss or SessionLostError("The session has ended."))
+        return inbox
+
+    def _fail_requests(self, error: GlueRayError) -> None:
+        for inbox in list(self._inboxes.values()):
+            inbox.put(error)
+
+    def _wait(
+        self, inbox: queue.SimpleQueue[Message | GlueRayError], timeout: float | None
+    ) -> Message | None:
+        reply = None
+        while True:
+            try:
+                item = inbox.get(timeout=timeout)
+                if isinstance(item, GlueRayError):
+                    raise item
+                if item.channel == "iopub":
+                    return reply
+                if item.channel == "shell":
+                    reply = item
+                elif inbox.empty():
+                    self._answer_input(item)
+            except queue.Empty:
+                raise TimeoutError from None
+            except KeyboardInterrupt:
+                self.channel.interrupt()
+
+    def _answer_input(self, request: Message) -> None:
+        asked: dict[str, Any] = request.content()
+        value = self._front_end.read_input(asked["prompt"], asked["password"])
+        self.channel.send(Message.create("stdin", "input_reply", {"value": value}, request.header))
+
+
+def find_session(backend: Backend, wanted: str, *, running: bool) -> str:
+    """The id that is `wanted`, or else the only one that starts with it."""
+    sessions = backend.list_sessions()
+    exact = [each for each in sessions if each.session_id == wanted]
+    matches = exact or [each for each in sessions if each.session_id.startswith(wanted)]
+    live = [each for each in matches if not each.ended]
+    candidates = sorted({each.session_id for each in (live if running and live else matches)})
+    if not candidates:
+        raise NoSessionError(
+            f"There is no session {wanted!r} on {backend.place}. %list_sessions lists them; "
+            "for one that runs elsewhere, give %cluster first."
+        )
+    if running and not live:
+        reason = f" because {matches[-1].reason}" if matches[-1].reason else ""
+        raise NoSessionError(f"Session {matches[-1].session_id} has ended{reason}.")
+    if len(candidates) > 1:
+        raise NoSessionError(f"{wanted!r} could be {' or '.join(candidates)}. Give more of the id.")
+    return candidates[0]
