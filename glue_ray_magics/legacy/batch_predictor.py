@@ -79,7 +79,7 @@ class BatchPredictor:
         features, kept = _names(feature_columns), _names(keep_columns)
 
         def score(dataset: Any) -> Any:
-            dataset = datasets.ordered(dataset)
+            dataset = datasets.with_old_defaults(dataset)
             preprocessor = self.get_preprocessor()
             in_actor = preprocessor is not None and _needs_raw_columns(
                 dataset, preprocessor, features, kept

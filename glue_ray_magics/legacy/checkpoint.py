@@ -15,7 +15,7 @@ import ray.train
 from ray import cloudpickle
 
 from glue_ray_magics.legacy import checkpoint_files as files
-from glue_ray_magics.legacy import folders
+from glue_ray_magics.legacy import folders, notice
 from glue_ray_magics.legacy.adapting import load
 
 
@@ -37,8 +37,6 @@ class Checkpoint(ray.train.Checkpoint):  # type: ignore[misc]
     ) -> None:
         if sum(source is not None for source in (local_path, data_dict, uri)) != 1:
             raise ValueError("A Checkpoint takes exactly one of local_path, data_dict and uri.")
-        if data_dict is not None and not isinstance(data_dict, dict):
-            raise TypeError(f"Checkpoint.from_dict takes a dict, not {type(data_dict).__name__}.")
         filesystem, path = (None, "") if uri is None else _resolve(uri)
         if local_path is not None:
             filesystem, path = pyarrow.fs.LocalFileSystem(), os.path.abspath(local_path)
@@ -57,7 +55,9 @@ class Checkpoint(ray.train.Checkpoint):  # type: ignore[misc]
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> Checkpoint:
-        checkpoint = cls(data_dict=dict(data) if isinstance(data, dict) else data)
+        if not isinstance(data, dict):
+            raise TypeError(f"Checkpoint.from_dict takes a dict, not {type(data).__name__}.")
+        checkpoint = cls(data_dict=dict(data))
         return checkpoint._described(files.checked(data.get(files.METADATA_KEY), "This dict"))
 
     @classmethod
@@ -124,13 +124,8 @@ class Checkpoint(ray.train.Checkpoint):  # type: ignore[misc]
         elif os.path.isdir(self.path):
             if not os.path.samefile(self.path, folder):
                 shutil.copytree(self.path, folder, dirs_exist_ok=True)
-        elif self._home_node not in (None, ray.get_runtime_context().get_node_id()):
-            folders.fetch(str(self._home_node), self.path, folder)
         else:
-            raise FileNotFoundError(
-                f"The checkpoint's folder {self.path} is gone. "
-                "CheckpointConfig(num_to_keep=) deletes all but the best ones."
-            )
+            self._fetch(folder)
         files.upgrade(folder)
         if self._override:
             files.write_preprocessor(folder, self._override[0])
@@ -226,7 +221,18 @@ class Checkpoint(ray.train.Checkpoint):  # type: ignore[misc]
         return {**vars(self.in_memory() if travels_whole else self), "format": files.FORMAT}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(files.checked(state, "This pickle"))
+        notice.note_use("ray.air.Checkpoint")
+        self.__dict__.update(files.checked(state, "This pickle"))
+
+    def _fetch(self, folder: str) -> None:
+        if self._home_node is not None and ray.is_initialized():
+            with contextlib.suppress(FileNotFoundError, ray.exceptions.TaskUnschedulableError):
+                folders.fetch(self._home_node, self.path, folder)
+                return
+        raise FileNotFoundError(
+            f"The checkpoint's folder {self.path} is gone, or on a node that is. "
+            "CheckpointConfig(num_to_keep=) deletes all but the best ones."
+        )
 
     def _is_local(self) -> bool:
         return isinstance(self.filesystem, pyarrow.fs.LocalFileSystem)
@@ -236,7 +242,7 @@ class Checkpoint(ray.train.Checkpoint):  # type: ignore[misc]
 
     def _as(self, cls: type[Checkpoint]) -> Checkpoint:
         twin = object.__new__(cls)
-        vars(twin).update(vars(self))
+        twin.__dict__.update(vars(self))
         return twin
 
     def _at(self, filesystem: Any, path: str) -> Checkpoint:

@@ -24,7 +24,8 @@ FILES_KEY = "fs_checkpoint"
 
 _DESCRIPTION_FILE = ".air_checkpoint.json"
 _DICT_FILE = "dict_checkpoint.pkl"
-_PREPROCESSOR_FILE = "preprocessor.pkl"
+_PREPROCESSOR_FILE = "_preprocessor"
+_OLD_PREPROCESSOR_FILE = "_preprocessor.meta.pkl"
 # Ray 2.4's own bookkeeping.
 _OLD_FILES = (".metadata.pkl", ".is_checkpoint", ".tune_metadata")
 
@@ -62,9 +63,7 @@ def write_description(folder: str, description: dict[str, Any]) -> None:
 def read_preprocessor(folder: str) -> Any:
     if Path(folder, _PREPROCESSOR_FILE).is_file():
         return _read_pickle(folder, _PREPROCESSOR_FILE)
-    if Path(folder, _DICT_FILE).is_file() and not read_description(folder):
-        return _read_pickle(folder, _DICT_FILE).get(PREPROCESSOR_KEY)
-    return None
+    return read_dict(folder, with_files=False).get(PREPROCESSOR_KEY) if _is_old(folder) else None
 
 
 def write_preprocessor(folder: str, preprocessor: Any) -> None:
@@ -80,11 +79,12 @@ def read_dict(folder: str, *, with_files: bool = True) -> dict[str, Any]:
     for name in (ray_private.TRAINABLE_DICT_FILE, _DICT_FILE):
         if Path(folder, name).is_file():
             data.update(_read_pickle(folder, name))
-    known = (_DESCRIPTION_FILE, _DICT_FILE, _PREPROCESSOR_FILE, *_OLD_FILES)
+    known = (_DESCRIPTION_FILE, _DICT_FILE, _PREPROCESSOR_FILE, _OLD_PREPROCESSOR_FILE, *_OLD_FILES)
     if with_files and any(path.name not in known for path in Path(folder).iterdir()):
         data[FILES_KEY] = folders.pack(folder, leave_out=known)
-    if Path(folder, _PREPROCESSOR_FILE).is_file():
-        data[PREPROCESSOR_KEY] = _read_pickle(folder, _PREPROCESSOR_FILE)
+    for name in (_OLD_PREPROCESSOR_FILE, _PREPROCESSOR_FILE):
+        if Path(folder, name).is_file():
+            data[PREPROCESSOR_KEY] = _read_pickle(folder, name)
     return data
 
 
@@ -103,7 +103,9 @@ def upgrade(folder: str) -> None:
     """Rewrite the pickles in a copy of one of Ray 2.4's checkpoints as ours."""
     if _is_old(folder):
         data = read_dict(folder, with_files=False)
-        if data:
+        Path(folder, _OLD_PREPROCESSOR_FILE).unlink(missing_ok=True)
+        write_preprocessor(folder, data.pop(PREPROCESSOR_KEY, None))
+        if Path(folder, _DICT_FILE).is_file():
             write_dict(folder, data)
 
 
@@ -129,6 +131,13 @@ def _read_pickle(folder: str, name: str) -> Any:
             return unpickler(file).load()
         except (pickle.UnpicklingError, EOFError) as error:
             raise ValueError(f"{file.name} is damaged ({error}). Use another checkpoint.") from None
+        except TypeError as error:
+            if not str(error).startswith("code"):
+                raise
+            raise ValueError(
+                f"{file.name} holds a function that another Python pickled, such as a "
+                "BatchMapper's. Open it on that Python (Glue's is 3.9), and save the rest again."
+            ) from error
 
 
 class _Bookkeeping:
@@ -136,6 +145,17 @@ class _Bookkeeping:
 
     def __init__(self, *args: Any) -> None:
         pass
+
+
+class _Statistics(dict[str, Any]):
+    """Stands for the row of a table in which one of Ray 2.4's preprocessors kept its `stats_`."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        row = state["_row"]
+        self.update(row.to_pylist()[0] if hasattr(row, "to_pylist") else row.to_dict("records")[0])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
 
 
 class _OldRayUnpickler(pickle.Unpickler):
@@ -146,4 +166,6 @@ class _OldRayUnpickler(pickle.Unpickler):
             return _Bookkeeping
         if module.startswith("ray.data.") and name in ("Concatenator", "BatchMapper"):
             return load(f"preprocessors:{name}")
+        if module.startswith("ray.data.") and name in ("ArrowRow", "PandasRow"):
+            return _Statistics
         return super().find_class(module, name)

@@ -56,7 +56,9 @@ def init_scaling_config(
 def init_sync_config(
     original: Callable[..., None], self: Any, /, *args: Any, **kwargs: Any
 ) -> None:
-    old = {name: kwargs.pop(name) for name in ("syncer", "sync_on_checkpoint") if name in kwargs}
+    old: dict[str, Any] = {
+        name: kwargs.pop(name) for name in ("syncer", "sync_on_checkpoint") if name in kwargs
+    }
     if args and isinstance(args[0], str):
         old["upload_dir"], args = args[0], args[1:]
     elif "upload_dir" in kwargs:

@@ -9,14 +9,15 @@ from typing import Any
 import ray.data
 from ray.data.dataset import MaterializedDataset
 
-from glue_ray_magics.legacy import batches, notice
+from glue_ray_magics.legacy import batches, notice, ray_private
 from glue_ray_magics.legacy.frame_functions import expects_dataframe
 
 
-def ordered(dataset: Any, *, quiet: bool = False) -> Any:
-    """A copy whose rows keep their order, as they used to. The user's dataset is not changed."""
-    dataset = ray.data.Dataset.copy(dataset, _deep_copy=True)
+def with_old_defaults(dataset: Any, *, quiet: bool = False) -> Any:
+    """A copy whose rows keep their order, and whose DataFrames have NumPy's types."""
+    dataset = ray_private.with_own_context(dataset)
     dataset.context.execution_options.preserve_order = True
+    dataset.context.enable_arrow_backed_pandas_conversion = False
     if quiet:
         dataset.context.enable_progress_bars = False
     return dataset
@@ -33,6 +34,7 @@ def map_batches(original: Callable[..., Any], self: Any, /, fn: Any, **kwargs: A
         kwargs["batch_format"] = "pandas"
         # Functions of that time change their batch in place.
         kwargs.setdefault("zero_copy_batch", False)
+        self = with_old_defaults(self)
     return original(self, fn, **kwargs)
 
 

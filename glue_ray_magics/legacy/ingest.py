@@ -64,7 +64,10 @@ class Ingest(ray.train.DataConfig):  # type: ignore[misc]
         return dataclasses.replace(default, **{k: v for k, v in changes.items() if v is not None})
 
     def preprocess(self, datasets: dict[str, Any], preprocessor: Any) -> dict[str, Any]:
-        datasets = {name: old_datasets.ordered(data, quiet=True) for name, data in datasets.items()}
+        datasets = {
+            name: old_datasets.with_old_defaults(data, quiet=True)
+            for name, data in datasets.items()
+        }
         if preprocessor is None:
             return datasets
         for name, data in datasets.items():
@@ -125,7 +128,8 @@ class Shard:
         if batch_format in ("default", "native"):
             batch_format = "pandas"
         options.pop("prefetch_blocks", None)
-        return iter(self._data.iter_batches(batch_format=batch_format, **options))
+        found: Iterator[Any] = iter(self._data.iter_batches(batch_format=batch_format, **options))
+        return found
 
     def iter_epochs(self, max_epoch: int = -1) -> Iterator[Shard]:
         return itertools.repeat(self) if max_epoch < 0 else itertools.repeat(self, max_epoch)

@@ -25,7 +25,7 @@ _EVENTS = [
 
 
 class _Reporting(keras.callbacks.Callback):  # type: ignore[misc]
-    """Calls `_handle` at the chosen events, with the chosen metrics."""
+    """Calls `_report` at the chosen events, with the chosen metrics."""
 
     def __init__(self, metrics: Metrics, on: Events, frequency: int | list[int] = 1) -> None:
         super().__init__()
@@ -38,16 +38,15 @@ class _Reporting(keras.callbacks.Callback):  # type: ignore[misc]
         self._frequencies = dict(zip(events, frequencies))
         self._counts: Counter[str] = Counter()
         self._metrics = metrics
-        # Keras slows each step for a callback that has batch hooks, so we set no more than asked.
-        for event in events:
-            setattr(self, f"on_{event}", functools.partial(self._on_event, event))
 
     def _on_event(self, event: str, *args: Any, **kwargs: Any) -> None:
+        if event not in self._frequencies:
+            return
         logs = kwargs.get("logs", args[-1] if args else None)
         logs = logs if isinstance(logs, dict) else {}
         self._counts[event] += 1
         frequency = self._frequencies[event]
-        self._handle(
+        self._report(
             event, self._select(logs), frequency > 0 and self._counts[event] % frequency == 0
         )
 
@@ -58,8 +57,12 @@ class _Reporting(keras.callbacks.Callback):  # type: ignore[misc]
             raise KeyError(f"Keras logged no metric {missing[0]!r}; it has {list(logs)}.")
         return {name: logs[source] for name, source in sources.items()}
 
-    def _handle(self, event: str, metrics: dict[str, Any], checkpoint_is_due: bool) -> None:
+    def _report(self, event: str, metrics: dict[str, Any], checkpoint_is_due: bool) -> None:
         raise NotImplementedError
+
+
+for _event in _EVENTS:
+    setattr(_Reporting, f"on_{_event}", functools.partialmethod(_Reporting._on_event, _event))
 
 
 class Callback(_Reporting):
@@ -70,7 +73,7 @@ class Callback(_Reporting):
     ) -> None:
         super().__init__(metrics, on, frequency)
 
-    def _handle(self, event: str, metrics: dict[str, Any], checkpoint_is_due: bool) -> None:
+    def _report(self, event: str, metrics: dict[str, Any], checkpoint_is_due: bool) -> None:
         checkpoint: Checkpoint | None = None
         if checkpoint_is_due:
             checkpoint = TensorflowCheckpoint.from_ray_2_0_model(self.model)
@@ -89,7 +92,7 @@ class ReportCheckpointCallback(_Reporting):
         self._checkpoint_on = _listed(checkpoint_on)
         super().__init__(metrics, self._checkpoint_on + _listed(report_metrics_on))
 
-    def _handle(self, event: str, metrics: dict[str, Any], checkpoint_is_due: bool) -> None:
+    def _report(self, event: str, metrics: dict[str, Any], checkpoint_is_due: bool) -> None:
         wanted = event in self._checkpoint_on
         checkpoint = TensorflowCheckpoint.from_model(self.model) if wanted else None
         session.report(metrics, checkpoint=checkpoint)
@@ -99,7 +102,7 @@ class TuneReportCallback(_Reporting):
     def __init__(self, metrics: Metrics = None, on: Events = "epoch_end") -> None:
         super().__init__(metrics, on)
 
-    def _handle(self, event: str, metrics: dict[str, Any], checkpoint_is_due: bool) -> None:
+    def _report(self, event: str, metrics: dict[str, Any], checkpoint_is_due: bool) -> None:
         session.report_as("TuneReportCallback", metrics)
 
 
@@ -116,7 +119,7 @@ class TuneReportCheckpointCallback(_Reporting):
         super().__init__(metrics, on, frequency)
         self._filename = filename
 
-    def _handle(self, event: str, metrics: dict[str, Any], checkpoint_is_due: bool) -> None:
+    def _report(self, event: str, metrics: dict[str, Any], checkpoint_is_due: bool) -> None:
         if checkpoint_is_due:
             with tune_functions.checkpoint_dir(self._counts[event]) as folder:
                 self.model.save(os.path.join(folder, self._filename))

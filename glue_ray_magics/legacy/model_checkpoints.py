@@ -129,8 +129,17 @@ class XGBoostCheckpoint(Checkpoint):
         import xgboost
 
         with self.as_directory() as folder:
-            path = _find(folder, "XGBoost", MODEL_KEY, "model.ubj", "model.json")
-            return xgboost.Booster(model_file=bytearray(path.read_bytes()))
+            path = _find(folder, "XGBoost", "model.ubj", "model.json", MODEL_KEY)
+            saved = path.read_bytes()
+        try:
+            return xgboost.Booster(model_file=bytearray(saved))
+        except xgboost.core.XGBoostError:
+            if not saved.startswith(b"binf"):
+                raise
+            raise ValueError(
+                f"This model is in XGBoost's old binary format, which {xgboost.__version__} does "
+                'not read. Load it with xgboost<3 and save it again, as "model.ubj".'
+            ) from None
 
 
 CLASSES: dict[str, Any] = {

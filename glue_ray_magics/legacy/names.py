@@ -85,7 +85,8 @@ _TRAINING = [
         "`TensorflowTrainer`, `TorchTrainer` or `DataParallelTrainer` with a `ray.air` config",
         "the same trainer with the configs of `ray.train`",
         "Runs on Train V1. The object is not an instance of Ray's class, and a subclass of your "
-        "own cannot take the old arguments.",
+        "own cannot take the old arguments. `BaseTrainer`, `LightGBMTrainer` and "
+        "`HorovodTrainer` are not covered.",
     ),
     OldName(
         "`XGBoostTrainer(label_column=, params=)`",
@@ -186,7 +187,8 @@ _CHECKPOINTS = [
     OldName(
         "ray.air.Checkpoint",
         "`ray.train.Checkpoint`, which is always a folder",
-        "Opens Ray 2.4's checkpoints too, if their pickles load on your Python. `to_dict` lacks "
+        "Opens Ray 2.4's checkpoints too, except for functions pickled by another Python and "
+        "XGBoost's old binary format. `to_dict` lacks "
         "Ray's bookkeeping keys. `to_directory` adds to a folder and does not empty it first.",
         "checkpoint:Checkpoint",
         ("ray.air.checkpoint.Checkpoint",),
@@ -288,7 +290,11 @@ _TUNING = [
         "Stored folders are numbered from 0, not by `step`.",
         "tune_functions:checkpoint_dir",
     ),
-    OldName("`def train(config, checkpoint_dir=None)`", "`tune.get_checkpoint()`"),
+    OldName(
+        "`def train(config, checkpoint_dir=None)`",
+        "`tune.get_checkpoint()`",
+        "With `tune.run(restore=)`, a function's `training_iteration` starts again from 1.",
+    ),
     OldName("`Trainable.save_checkpoint` that returns a file's path", "returning None"),
     OldName("`chdir_to_trial_dir=`", "the variable `RAY_CHDIR_TO_TRIAL_DIR`"),
     OldName("`tune.with_resources` with a `ScalingConfig`", "a `PlacementGroupFactory`"),
@@ -391,6 +397,12 @@ TODAYS_MEANING = [
         "`map_batches(fn)` with no `batch_size`",
         "4,096 rows, which `fn` could change in place.",
         "A whole block, read-only. Add `zero_copy_batch=False`.",
+    ),
+    (
+        '`to_pandas()` and `batch_format="pandas"`, outside a trainer or a predictor',
+        "Columns had NumPy's types.",
+        "They have Arrow's, so `df.values` may hold objects. Set "
+        "`DataContext.get_current().enable_arrow_backed_pandas_conversion = False`.",
     ),
     (
         "The order of rows",

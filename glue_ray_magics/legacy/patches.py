@@ -19,6 +19,15 @@ class Patch(NamedTuple):
     kind: Literal["call", "class method"] = "call"
 
 
+def _trainer(package: str, name: str) -> list[Patch]:
+    module = f"ray.train.{package}"
+    return [
+        Patch(module, f"{name}.__new__", "routing:new_trainer"),
+        Patch(module, f"{name}.restore", "routing:restore", "class method"),
+        Patch(module, f"{name}.can_restore", "routing:restore", "class method"),
+    ]
+
+
 def _model_checkpoint(package: str, name: str, *factories: str) -> list[Patch]:
     module = f"ray.train.{package}"
     removed = ("from_checkpoint", "from_dict", "from_bytes", "from_uri")
@@ -34,13 +43,10 @@ PATCHES = [
     Patch("ray.air.config", "RunConfig.__init__", "configs:init_run_config"),
     Patch("ray.air.config", "ScalingConfig.__init__", "configs:init_scaling_config"),
     Patch("ray.tune", "SyncConfig.__init__", "configs:init_sync_config"),
-    Patch("ray.train.data_parallel_trainer", "DataParallelTrainer.__new__", "routing:new_trainer"),
-    Patch("ray.train.tensorflow", "TensorflowTrainer.__new__", "routing:new_trainer"),
-    Patch("ray.train.torch", "TorchTrainer.__new__", "routing:new_trainer"),
-    Patch("ray.train.xgboost", "XGBoostTrainer.__new__", "routing:new_trainer"),
-    Patch("ray.train.tensorflow", "TensorflowTrainer.restore", "routing:restore", "class method"),
-    Patch("ray.train.torch", "TorchTrainer.restore", "routing:restore", "class method"),
-    Patch("ray.train.xgboost", "XGBoostTrainer.restore", "routing:restore", "class method"),
+    *_trainer("data_parallel_trainer", "DataParallelTrainer"),
+    *_trainer("tensorflow", "TensorflowTrainer"),
+    *_trainer("torch", "TorchTrainer"),
+    *_trainer("xgboost", "XGBoostTrainer"),
     *_model_checkpoint(
         "tensorflow", "TensorflowCheckpoint", "from_model", "from_h5", "from_saved_model"
     ),

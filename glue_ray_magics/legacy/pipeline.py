@@ -111,7 +111,7 @@ class DatasetPipeline:
 def window(
     self: Any, *, blocks_per_window: Any = 10, bytes_per_window: Any = None
 ) -> DatasetPipeline:
-    return DatasetPipeline(datasets.ordered(self), 1)
+    return DatasetPipeline(datasets.with_old_defaults(self), 1)
 
 
 def repeat(self: Any, times: int | None = None) -> DatasetPipeline:

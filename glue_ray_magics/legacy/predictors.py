@@ -144,7 +144,7 @@ class TensorflowPredictor(_TensorPredictor):
         self.use_gpu = use_gpu
 
     @classmethod
-    def from_checkpoint(  # type: ignore[override]
+    def from_checkpoint(
         cls, checkpoint: Any, model_definition: Any = None, use_gpu: bool = False
     ) -> TensorflowPredictor:
         saved: Any = TensorflowCheckpoint.from_checkpoint(checkpoint)
@@ -173,7 +173,7 @@ class TorchPredictor(_TensorPredictor):
         self.model = model.eval().to(self.device)
 
     @classmethod
-    def from_checkpoint(  # type: ignore[override]
+    def from_checkpoint(
         cls, checkpoint: Any, model: Any = None, use_gpu: bool = False
     ) -> TorchPredictor:
         saved: Any = TorchCheckpoint.from_checkpoint(checkpoint)
@@ -197,7 +197,7 @@ class XGBoostPredictor(Predictor):
         self.model = model
 
     @classmethod
-    def from_checkpoint(cls, checkpoint: Any) -> XGBoostPredictor:  # type: ignore[override]
+    def from_checkpoint(cls, checkpoint: Any) -> XGBoostPredictor:
         saved: Any = XGBoostCheckpoint.from_checkpoint(checkpoint)
         return cls(saved.get_model(), saved.get_preprocessor())
 

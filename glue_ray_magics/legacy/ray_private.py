@@ -63,6 +63,19 @@ def use_v1_functions() -> None:
                 setattr(sys.modules[holder], name, getattr(v1, name))
 
 
+def leave_placement_group() -> Callable[[], None]:
+    """Let this process's tasks run anywhere, until the function that is returned is called.
+
+    A trial's tasks are confined to its placement group, which the workers fill. Ray Data lets its
+    maps out, but not its shuffles, and fitting a preprocessor is one.
+    """
+    from ray._private.worker import Worker
+
+    confined = Worker.should_capture_child_tasks_in_placement_group
+    Worker.should_capture_child_tasks_in_placement_group = False
+    return lambda: setattr(Worker, "should_capture_child_tasks_in_placement_group", confined)
+
+
 def storage_is_shared(storage: Any) -> bool:
     """Whether this node sees the experiment's folder."""
     try:
@@ -110,6 +123,10 @@ def skip_progress_bar_warning() -> None:
     log_once(PROGRESS_WARNING_KEY)
 
 
+def with_own_context(dataset: Any) -> Any:
+    return type(dataset).copy(dataset, _deep_copy=True)
+
+
 def lacks_base_state(preprocessor: Any) -> bool:
     return not hasattr(preprocessor, "_stat_computation_plan")
 
@@ -128,8 +145,21 @@ class V1Trainer:
 
         executor = BackendExecutor(**arguments)
         start = executor.start
-        executor.start = lambda: start(initialization_hook=self.worker_setup())
+
+        def start_workers() -> None:
+            start(initialization_hook=self.worker_setup())
+            # The workers are in the group now, and what is left to run is the datasets.
+            self._rejoin_placement_group = leave_placement_group()
+
+        executor.start = start_workers
         return executor
+
+    def training_loop(self) -> None:
+        self._rejoin_placement_group: Callable[[], None] = lambda: None
+        try:
+            super().training_loop()  # type: ignore[misc]
+        finally:
+            self._rejoin_placement_group()
 
     def worker_setup(self) -> Callable[[], None]:
         """A function that each worker runs before anything of the user's is unpickled."""

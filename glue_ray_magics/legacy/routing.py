@@ -33,9 +33,9 @@ def new_trainer(original: Callable[..., Any], cls: type, /, *args: Any, **kwargs
         return old_class(*args, **kwargs)
     if original is not object.__new__:
         return original(cls, *args, **kwargs)
-    if old_argument:
+    if any(map(configs.is_old_config, kwargs.values())):
         raise TypeError(
-            f"{cls.__name__} was given the old {old_argument}, which a subclass of one of Ray's "
+            f"{cls.__name__} was given a config from ray.air, which a subclass of one of Ray's "
             "trainers cannot take. Use the configs of ray.train, or Ray's own class."
         )
     trainer: object = object.__new__(cls)
@@ -55,11 +55,11 @@ def for_tuner(trainable: Any) -> Any:
 
 
 def restore(original: Callable[..., Any], cls: type, /, *args: Any, **kwargs: Any) -> Any:
-    """`Trainer.restore`, which Train V2 refuses."""
-    if not _is_rays_own(cls) or ".v2." not in cls.__module__:
+    """`Trainer.restore` and `Trainer.can_restore`, which Train V2 refuses."""
+    if not _is_rays_own(cls) or not configs.v2_is_default():
         return original(cls, *args, **kwargs)
-    notice.note_use(f"{cls.__name__}.restore")
-    return load(_OLD_STYLE_CLASSES[cls.__name__]).restore(*args, **kwargs)
+    notice.note_use(f"{cls.__name__}.{original.__name__}")
+    return getattr(load(_OLD_STYLE_CLASSES[cls.__name__]), original.__name__)(*args, **kwargs)
 
 
 def _is_rays_own(cls: type) -> bool:

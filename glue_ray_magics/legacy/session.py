@@ -14,7 +14,7 @@ from glue_ray_magics.legacy import ray_private
 from glue_ray_magics.legacy.checkpoint import Checkpoint
 
 # Added to a Tune trial's metrics, and taken out by the driver, which cannot otherwise learn that
-# an old name was used in another process.
+# an old name was used in another process. A checkpoint of ours tells it so by itself.
 OLD_NAME_KEY = "_old_ray_name"
 
 
@@ -33,7 +33,7 @@ def report(metrics: Mapping[str, Any], *, checkpoint: Any = None) -> None:
 def report_as(old_name: str, metrics: dict[str, Any], checkpoint: Any = None) -> None:
     running = ray_private.v1_session()
     if running is not None:
-        if running.world_rank is None:
+        if running.world_rank is None and checkpoint is None and "report" not in vars(running):
             metrics = {**metrics, OLD_NAME_KEY: old_name}
         if checkpoint is not None:
             # Only the first worker's checkpoint was ever kept.

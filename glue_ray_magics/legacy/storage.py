@@ -73,27 +73,34 @@ def save_trainable(
     original: Callable[..., Any], trainable: Any, /, checkpoint_dir: str, returned: Any
 ) -> Any:
     """`save_checkpoint` could once return a file in its folder, for `load_checkpoint` to get."""
+    description: dict[str, Any] = {}
     if isinstance(returned, (str, os.PathLike)) and returned != checkpoint_dir:
         inner = os.path.relpath(returned, checkpoint_dir)
         if inner.split(os.sep)[0] != os.pardir:
-            files.write_description(checkpoint_dir, {"file": inner})
-            returned = None
+            description["file"], returned = inner, None
+    if description or getattr(ray_private.trainable_storage(trainable), "air_old_style", False):
+        # A trial that is restored from the folder's path went on counting from here.
+        description["progress"] = {"training_iteration": trainable.iteration}
+        files.write_description(checkpoint_dir, description)
     return original(trainable, checkpoint_dir, returned)
 
 
 def restore_trainable(original: Callable[..., Any], trainable: Any, /, checkpoint_path: Any) -> Any:
     saved = getattr(checkpoint_path, "checkpoint", checkpoint_path)
     metrics = getattr(checkpoint_path, "metrics", {})
-    with contextlib.ExitStack() as stack:
-        if isinstance(saved, Checkpoint):
-            # Ray looks for the folder on this node. It stays for as long as the trial may read it.
-            if saved.path is None or (
-                _is_local(saved.filesystem) and not os.path.isdir(saved.path)
-            ):
-                saved = type(saved).from_directory(saved.to_directory(scratch_folder(trainable)))
-            checkpoint_path = ray_private.training_result(saved, metrics)
-        if not isinstance(trainable, ray.tune.trainable.FunctionTrainable):
-            stack.enter_context(_loading_the_returned_file(trainable))
+    if isinstance(saved, str) and files.is_air_checkpoint(saved):
+        saved = Checkpoint.from_directory(saved)
+    if isinstance(saved, ray.train.Checkpoint) and not metrics and _is_local(saved.filesystem):
+        metrics = files.read_description(saved.path).get("progress", {})
+        saved = Checkpoint.adopt(saved) if metrics else saved
+    if isinstance(saved, Checkpoint):
+        # Ray looks for the folder on this node. It stays for as long as the trial may read it.
+        if saved.path is None or (_is_local(saved.filesystem) and not os.path.isdir(saved.path)):
+            saved = type(saved).from_directory(saved.to_directory(scratch_folder(trainable)))
+        checkpoint_path = ray_private.training_result(saved, metrics)
+    if isinstance(trainable, ray.tune.trainable.FunctionTrainable):
+        return original(trainable, checkpoint_path)
+    with _loading_the_returned_file(trainable):
         return original(trainable, checkpoint_path)
 
 

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 import ray.air
+import ray.data
 import ray.train
 from ray.train import data_parallel_trainer
 from ray.train.base_trainer import TrainingFailedError
@@ -21,6 +22,9 @@ from glue_ray_magics.legacy.ingest import DatasetConfig, Ingest
 
 class DataParallelTrainer(ray_private.V1Trainer, data_parallel_trainer.DataParallelTrainer):  # type: ignore[misc]
     """Ray builds a trainer twice from the same arguments: on the driver, and in the trial."""
+
+    datasets: dict[str, Any]
+    starting_checkpoint: Any
 
     def __init__(
         self,
@@ -73,7 +77,13 @@ class DataParallelTrainer(ray_private.V1Trainer, data_parallel_trainer.DataParal
 
     def setup(self) -> None:
         _quieten()
-        self.datasets = self._ingest.preprocess(self.datasets, self.preprocessor)
+        # Ray hands this on to the workers.
+        ray.data.DataContext.get_current().enable_arrow_backed_pandas_conversion = False
+        rejoin = ray_private.leave_placement_group()
+        try:
+            self.datasets = self._ingest.preprocess(self.datasets, self.preprocessor)
+        finally:
+            rejoin()
         storage.attach_preprocessor(self.preprocessor)
         if self.starting_checkpoint is not None:
             self.starting_checkpoint = Checkpoint.adopt(self.starting_checkpoint).in_memory()
@@ -133,6 +143,7 @@ def _set_up_worker() -> None:
     """Runs in a process that serves this one trainer, so it may change `ray.train` for good."""
     install()
     _quieten()
+    ray_private.leave_placement_group()
     ray_private.use_v1_functions()
     ray.train.report = session.train_report
     ray.train.get_checkpoint = session.get_checkpoint

@@ -43,7 +43,7 @@ def main():
     scored = predictor.predict(ray.data.from_numpy(np.array([[0.0], [1.0]], np.float32)))
     return {
         "error": result.metrics_dataframe["error"].tolist(),
-        "checkpoints": [metrics["training_iteration"] for _, metrics in result.best_checkpoints],
+        "checkpoints": sorted({m["training_iteration"] for _, m in result.best_checkpoints}),
         "weights": [weights.tolist() for weights in result.checkpoint.to_dict()["model"]],
         "dataset": [{k: np.asarray(v).tolist() for k, v in row.items()} for row in scored.take()],
     }
