@@ -2,23 +2,33 @@
 
 import contextlib
 import json
-import os
 import secrets
 import shutil
 import socket
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import psutil
 import requests
 
+from glue_ray_magics.link.dashboard import decode_lines
+from tests.support.notebook import wait_until
+
 ROOT = Path(__file__).parents[2]
 OLD_PYTHON = ROOT / ".venvs/ray24/bin/python"
 OLD_WHEELS = ROOT / ".venvs/wheels39"
-_MARK = "GLUE_RAY_TEST_CLUSTER"
+_MARK = "TEST_CLUSTER_FOLDER"
+_LIST_KEYS = """
+import sys
+try:
+    from ray._raylet import GcsClient
+except ImportError:
+    from ray._private.gcs_utils import GcsClient
+for key in GcsClient(address=sys.argv[1]).internal_kv_keys(b"gcs://glue-ray-", None):
+    print(key.decode())
+"""
 
 
 def free_port():
@@ -27,22 +37,14 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def wait_until(condition, seconds=60, what=None):
-    deadline = time.monotonic() + seconds
-    while not (value := condition()):
-        assert time.monotonic() < deadline, f"still waiting for {what or condition}"
-        time.sleep(0.1)
-    return value
-
-
 class Cluster:
     """Each node has a home and a temporary folder of its own."""
 
-    def __init__(self, folder, *, python=sys.executable, token=True, variables=None):
+    def __init__(self, folder, *, python=sys.executable, token=True, variables=None, port=None):
         self.folder = Path(folder)
         self.python = Path(python)
         self.token = secrets.token_hex(16) if token else None
-        self.port = free_port()
+        self.port = port or free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self.gcs_address = None
         self.ray_folder = Path(tempfile.mkdtemp(prefix="ray", dir="/tmp"))  # short, for sockets
@@ -127,6 +129,47 @@ class Cluster:
             http.trust_env = False
             return http.get(self.url + path, params=query, headers=headers, timeout=30)
 
+    def jobs(self):
+        return [job for job in self.get("/api/jobs/").json() if job["submission_id"]]
+
+    def keys(self):
+        """Ours in the key-value store, which only a process on the cluster can list."""
+        variables = {"RAY_AUTH_MODE": "disabled"}
+        if self.token:
+            variables = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": self.token}
+        command = [self.python, "-I", "-c", _LIST_KEYS, self.gcs_address]
+        return subprocess.check_output(command, env=variables, text=True).split()
+
+    def leftovers(self):
+        """All that sessions must remove, but for the keys, which are slow to list."""
+        found = [job["submission_id"] for job in self.jobs() if job["status"] == "RUNNING"]
+        found += [*self.log_folder.glob("glue-ray-*"), *self.ray_folder.glob("t?/glue-ray-*")]
+        for kind, state in (("actors", "DEAD"), ("placement_groups", "REMOVED")):
+            listed = self.get(f"/api/v0/{kind}").json()["data"]["result"]["result"]
+            found += [each for each in listed if each["state"] != state]
+        for process in self.processes():
+            with contextlib.suppress(psutil.Error):
+                if "glue_ray_magics." in (command := " ".join(process.cmdline())):
+                    found.append(command)
+        return found
+
+    def assert_clean(self):
+        with contextlib.suppress(AssertionError):
+            wait_until(lambda: not self.leftovers(), 40)
+        assert self.leftovers() == []
+        assert self.keys() == []
+
+    def files_holding(self, *secrets):
+        """In the log folder; a frame file is searched as it is, and decoded."""
+        found = []
+        for path in self.log_folder.rglob("*"):
+            with contextlib.suppress(OSError):
+                data = path.read_bytes()
+                if path.suffix == ".frames":
+                    data += b"".join(record for _, record in decode_lines(data, 0))
+                found += [(path.name, each) for each in secrets if each.encode() in data]
+        return found
+
     def processes(self):
         """Everything that this cluster started, however it has since been re-parented."""
         found = {}
@@ -146,8 +189,9 @@ class Cluster:
             node.stdin.close()
             node.wait()
         psutil.wait_procs(processes, timeout=2)
-        if not os.environ.get("GLUE_RAY_TEST_KEEP_LOGS"):
-            shutil.rmtree(self.ray_folder, ignore_errors=True)
+        with contextlib.suppress(OSError):  # pytest keeps these for a look after a failure
+            shutil.copytree(self.log_folder, self.folder / "logs")
+        shutil.rmtree(self.ray_folder, ignore_errors=True)
 
 
 @contextlib.contextmanager

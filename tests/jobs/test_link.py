@@ -8,7 +8,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from glue_ray_magics.backends.jobs import dial
@@ -16,11 +16,10 @@ from glue_ray_magics.cluster.job import door
 from glue_ray_magics.link.dashboard import Knock, Names, decode_lines, encode_line
 from glue_ray_magics.link.frames import Frame, LinkBroken
 from glue_ray_magics.link.record_stream import WINDOW_BYTES
-from tests.jobs.cluster import wait_until
+from tests.support.notebook import wait_until
 
 NAMES = Names.of("session")
 QUICK = {"slowest": 0.02, "keep_alive": 0.1}
-quickly = settings(derandomize=True, max_examples=100, deadline=None, database=None)
 
 
 class Middle:
@@ -192,7 +191,6 @@ def test_a_damaged_knock_does_not_shut_the_door(connect, middle, knock):
     assert agent.receive().kind == "hello"
 
 
-@quickly
 @given(st.lists(st.binary(max_size=40), max_size=15), st.integers(0, 15), st.data())
 def test_a_list_is_read_whatever_old_ray_inserts_and_wherever_it_is_cut(records, first, data):
     lines = [encode_line(number, record) for number, record in enumerate(records)]

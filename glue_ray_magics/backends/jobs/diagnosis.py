@@ -55,12 +55,19 @@ def _credentials(dashboard: Dashboard) -> str:
 
 def _log_access(dashboard: Dashboard) -> str:
     """A session's output comes back through the log API, which an ingress may not pass."""
+    fault: Exception = LinkBroken("The cluster lists no live node.")
     try:
-        for node in dashboard.live_nodes()[:1]:
-            dashboard.log_names(node, "raylet.out")
+        # One that has only just joined may not answer yet.
+        for node in dashboard.live_nodes()[:3]:
+            try:
+                dashboard.log_names(node, "raylet.out")
+            except LinkBroken as error:
+                fault = error
+            else:
+                return "the log API answers"
     except (LinkBroken, ClusterError) as error:
-        raise ClusterError(
-            f"{error} Sessions need /api/v0/logs: check that any proxy passes it, and that the "
-            "cluster has ray[default]."
-        ) from None
-    return "the log API answers"
+        fault = error
+    raise ClusterError(
+        "Sessions need /api/v0/logs: check that any proxy passes it, and that the cluster has "
+        f"ray[default]. {fault}"
+    )

@@ -57,13 +57,8 @@ class Holder:
         raise SessionStartError("The session was stopped while it started.")
 
     def close(self) -> None:
-        assert self._process.stdin
-        self._process.stdin.close()
-        try:
-            self._process.wait(3)
-        except subprocess.TimeoutExpired:
-            self._process.kill()
-            self._process.wait()
+        self._process.kill()
+        self._process.communicate()
 
     def _listen(self, events: int) -> None:
         with open(events, "rb") as lines:
@@ -108,7 +103,7 @@ def main(events: int) -> None:
         return
     tell(notes=notes)
     if orders["nodes"] > 1:
-        sys.stdin.read()
+        sys.stdin.read()  # until the agent is gone
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ import tempfile
 from dataclasses import asdict
 from pathlib import Path
 
+from glue_ray_magics.cluster.folder_copies import remove_unchanged_copies
 from glue_ray_magics.cluster.job.node_folder import NodeFolder
 from glue_ray_magics.cluster.site import Ending
 from glue_ray_magics.link.dashboard import ENDING_MARK, Names
@@ -35,7 +36,8 @@ class Places:
         self.work = _new_working_folder(session_id)
 
     def left_files(self) -> list[str]:
-        """Lines that name what the session leaves in its working folder."""
+        """Lines that name what an ending session leaves in its working folder."""
+        remove_unchanged_copies(self.work)
         try:
             entries = sorted(self.work.iterdir())
         except OSError:
@@ -47,6 +49,7 @@ class Places:
 
     def close(self, ending: Ending) -> None:
         """Move the session's log and ending to the job's log, which outlives us, and tidy up."""
+        remove_unchanged_copies(self.work)
         with contextlib.suppress(OSError):
             self.work.rmdir()  # if it is empty
         with contextlib.suppress(OSError):

@@ -1,0 +1,85 @@
+"""The cost of a session on a Ray cluster, over loopback: `python -m benchmarks.remote`.
+
+It takes about four minutes, most of them spent idle on purpose.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import statistics
+import tempfile
+import time
+
+import psutil
+
+from benchmarks.compare import compare
+from tests.jobs.cluster import Cluster, stock_cluster
+from tests.jobs.proxy import Proxy
+from tests.support.notebook import Notebook
+
+_MEASURED_SECONDS = 25
+_IDLE_SECONDS = 60
+
+
+def cell_milliseconds(notebook: Notebook) -> float:
+    began = time.perf_counter()
+    notebook.run("print(1)")
+    return (time.perf_counter() - began) * 1000
+
+
+def round_trip(notebook: Notebook) -> float:
+    return statistics.median(cell_milliseconds(notebook) for _ in range(20))
+
+
+def percent_of_a_core(cluster: Cluster) -> float:
+    """Of every process on the head: Ray's, the dashboard's and the session's."""
+
+    def seconds_used() -> dict[psutil.Process, float]:
+        used = {}
+        for process in cluster.processes():
+            with contextlib.suppress(psutil.Error):
+                used[process] = sum(process.cpu_times()[:2])
+        return used
+
+    before = seconds_used()
+    time.sleep(_MEASURED_SECONDS)
+    spent = sum(used - before.get(process, 0) for process, used in seconds_used().items())
+    return 100 * spent / _MEASURED_SECONDS
+
+
+def report_idle(label: str, cluster: Cluster, notebook: Notebook, bare: float) -> None:
+    time.sleep(_IDLE_SECONDS - _MEASURED_SECONDS)
+    added = percent_of_a_core(cluster) - bare
+    print(f"{label}: adds {added:.1f}% of a core; next cell {cell_milliseconds(notebook):.0f} ms")
+
+
+def main() -> None:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        stock_cluster(folder, nodes=1) as cluster,
+        contextlib.closing(Proxy(cluster.port)) as proxy,
+        Notebook(folder, {**cluster.variables, "GLUE_RAY_CLUSTER": proxy.url}) as remote,
+        Notebook(folder, kernel_name="python3") as stock,
+    ):
+        # Ray loads parts of its dashboard at their first use.
+        cluster.jobs()
+        time.sleep(5)
+        bare = percent_of_a_core(cluster)
+        print(f"Head with no session: {bare:.1f}% of a core")
+        print(f"First cell, with the session's start: {cell_milliseconds(remote) / 1000:.1f} s")
+        contenders = {"cluster": lambda: round_trip(remote), "ipykernel": lambda: round_trip(stock)}
+        print(compare("Round trip of a trivial cell, ms", contenders, rounds=8))
+        report_idle("Idle for a minute", cluster, remote, bare)
+
+        reconnects = 0
+        while reconnects < 50:
+            knocks = proxy.knocks
+            proxy.cut(0.1)
+            cell_milliseconds(remote)
+            reconnects += proxy.knocks > knocks
+        report_idle("Idle for a minute after 50 reconnects", cluster, remote, bare)
+        remote.run("%stop_session")
+
+
+if __name__ == "__main__":
+    main()

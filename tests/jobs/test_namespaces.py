@@ -1,0 +1,84 @@
+"""Training on two nodes that share no disk, from a notebook that reaches only the dashboard."""
+
+import contextlib
+import subprocess
+import sys
+
+import nbformat
+import pytest
+
+from tests.jobs import namespaces
+from tests.jobs.cluster import Cluster
+from tests.support.notebook import cell_text, kernel_environment, write_notebook
+
+pytestmark = [
+    pytest.mark.full,
+    pytest.mark.skipif(not namespaces.available(), reason="needs root, iproute2 and namespaces"),
+]
+
+# Two workers would otherwise both land on the head, and prove nothing about the other node.
+LEAVE_THE_HEAD_ROOM_FOR_ONE_WORKER = """
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), False)
+ballast = ray.remote(num_cpus=7, scheduling_strategy=here)(type("Ballast", (), {})).remote()
+ray.get(ballast.__ray_ready__.remote())
+"""
+
+TODAYS_TRAINER = """
+from ray.train import RunConfig, ScalingConfig
+from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
+
+one, unshared = ScalingConfig(num_workers=1), RunConfig(storage_path="/tmp/unshared")
+DataParallelTrainer(lambda: print("working"), scaling_config=one, run_config=unshared).fit();
+"""
+
+
+@pytest.fixture(scope="module")
+def execute(tmp_path_factory):
+    """Runs cells on the notebook's machine, and returns what each one showed."""
+    folder = tmp_path_factory.mktemp("machines")
+    cluster = Cluster(folder)
+    with (
+        namespaces.three_machines(cluster.port) as (notebook, head, node),
+        contextlib.closing(cluster),
+    ):
+        cluster.add_node(launcher=head.on_own_disk, address=namespaces.HEAD)
+        cluster.add_node(launcher=node.on_own_disk, address=namespaces.NODE)
+        gcs = f"({namespaces.HEAD!r}, {cluster.gcs_address.rpartition(':')[2]})"
+        probe = [sys.executable, "-c", f"import socket; socket.create_connection({gcs}, 5)"]
+        assert subprocess.run([*node.on_network, *probe]).returncode == 0
+        assert subprocess.run([*notebook.on_network, *probe], capture_output=True).returncode
+        url = f"http://{namespaces.HEAD}:{cluster.port}"
+        variables = {**cluster.variables, "GLUE_RAY_CLUSTER": url, "NO_PROXY": "*", "no_proxy": "*"}
+
+        def execute(cells):
+            path = write_notebook(folder / "cells.ipynb", cells)
+            command = [sys.executable, "-m", "nbconvert", "--execute", "--inplace", path]
+            done = subprocess.run(
+                [*notebook.on_network, *command],
+                env=kernel_environment(variables),
+                capture_output=True,
+                text=True,
+            )
+            assert done.returncode == 0, done.stderr
+            return [cell_text(cell) for cell in nbformat.read(path, as_version=4).cells]
+
+        yield execute
+
+
+def code_of(path):
+    return [cell.source for cell in nbformat.read(path, 4).cells if cell.cell_type == "code"]
+
+
+def test_the_aws_sample_runs_and_its_checkpoint_reaches_the_head(execute, shared):
+    *settings, training, stop = code_of(shared / "acceptance/glue_tensorflow_ray.ipynb")
+    check = """
+import os
+print(sorted(result.checkpoint.to_dict()), os.listdir(result.checkpoint.path))
+print("trained on", result.metrics["node_ip"])
+"""
+    shown = execute([*settings, LEAVE_THE_HEAD_ROOM_FOR_ONE_WORKER, training, check, stop])
+    assert "'training_iteration': 4" in shown[-3]
+    assert "do not share" not in shown[-3]
+    assert "model" in shown[-2]
+    assert f"trained on {namespaces.NODE}" in shown[-2]
