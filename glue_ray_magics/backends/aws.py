@@ -67,6 +67,7 @@ def _core(profile: str | None) -> botocore.session.Session:
     import botocore.session
 
     core = botocore.session.Session(profile=profile)
+    core.get_scoped_config()  # raises now for a missing profile, rather than at the first call
     core.register_component("data_loader", _shared_loader(os.environ.get("AWS_DATA_PATH")))
     return core
 

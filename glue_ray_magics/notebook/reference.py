@@ -134,7 +134,8 @@ def page() -> str:
         _PRECEDENCE,
         "AWS's lower-case variables, except `session_id` and `request_origin`, "
         "are also the keys in a profile. "
-        "Ray's variables count only when they hold an HTTP address.",
+        "Ray's variables count only when they hold an HTTP address, and `region` only when it "
+        "looks like one of AWS's.",
         _table(("Setting", "Takes", "Other variables", "Also in `%%configure` as"), sources),
         _TYPING,
     ]

@@ -103,7 +103,8 @@ class _SettingMagics:
 
         def assume_role(argument: str, body: str) -> None:
             """Call Glue and S3 as a role, given its ARN, or with the keys in an object."""
-            bare = re.fullmatch(r"[\s{]*(arn:[^\s{}]+)[\s}]*", drop_comment(f"{argument} {body}"))
+            text = " ".join(map(drop_comment, [argument, *body.splitlines()]))
+            bare = re.fullmatch(r"[\s{]*(arn:[^\s{}]+)[\s}]*", text)
             value = bare[1] if bare else self._read("%%assume_role", argument, body)
             self._apply_or_show("assume_role", self._entry("assume_role", value))
 

@@ -27,6 +27,12 @@ from glue_ray_magics.session.value_parsers import Refused
 
 _DEFAULT = "the default"
 _MAX_TAGS = 50
+# These variables have other uses too, such as an address for ray.init or a sales region.
+_MEANT_FOR_US = {
+    "RAY_API_SERVER_ADDRESS": "https?://",
+    "RAY_ADDRESS": "https?://",
+    "region": r"[a-z]+(-[a-z]+)+-[0-9]+$",
+}
 _BY_GLUE_ARGUMENT = {
     argument: setting for setting in SETTINGS.values() for argument in setting.glue_arguments
 }
@@ -114,6 +120,8 @@ class Settings:
             raise
 
     def to_spec(self, notebook_magics: list[str]) -> SessionSpec:
+        for name in SETTINGS:
+            self.lookup(name)  # a bad value from the environment fails before anything starts
         self._refuse_contradictions()
         floor, ceiling = self["min_workers"], self["number_of_workers"]
         requirements = self["additional_python_modules"] + self["pip_install"]
@@ -163,9 +171,7 @@ class Settings:
         """The texts that the environment and the profile offer, best first, with their sources."""
         for variable in (setting.own_variable, *setting.aws_names, *setting.variables):
             text = self.environment.get(variable, "").strip()
-            # Ray's variables also hold addresses meant for ray.init, which are not for us.
-            for_ray_init = variable.startswith("RAY_") and not re.match("(?i)https?://", text)
-            if text and not for_ray_init:
+            if text and re.match(_MEANT_FOR_US.get(variable, ""), text, re.IGNORECASE):
                 yield text, f"the environment variable {variable}"
         if setting.aws_names:
             chosen = None if setting.name == "profile" else self["profile"]

@@ -223,7 +223,7 @@ _SETTINGS = (
     ),
     Setting(
         "region",
-        kinds.matching("NAME", "a region such as us-east-1", r"[a-z0-9]+(-[a-z0-9]+)*", str.lower),
+        kinds.matching("NAME", "a region such as us-east-1", r"[a-z0-9][a-z0-9_-]*", str.lower),
         "The AWS region for Glue, for S3 and for a session on this machine.",
         scope=Scope.AWS_ACCESS,
         aws_names=("region", "glue_region"),

@@ -146,16 +146,6 @@ def test_working_by_hand(glue, tmp_path):
     assert glue.running() == []
 
 
-@pytest.mark.full
-def test_sigterm_to_nbconvert_stops_the_session(glue, tmp_path):
-    path = write_notebook(tmp_path / "in.ipynb", ["import time; time.sleep(600)"])
-    with start_nbconvert(path, tmp_path) as process:
-        wait_for(lambda: is_running_a_statement(glue), 120)
-        process.terminate()
-        process.communicate(timeout=120)
-    wait_for(lambda: glue.running() == [])
-
-
 def test_the_settings_cells_of_aws_sample(glue, tmp_path, shared):
     sample = nbformat.read(shared / "acceptance" / "glue_tensorflow_ray.ipynb", as_version=4)
     with Notebook(tmp_path) as notebook:

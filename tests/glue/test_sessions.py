@@ -80,6 +80,18 @@ def test_an_interrupted_start_stops_the_session(driver, glue, monkeypatch, opera
     assert glue.only_session().status == "STOPPED"
 
 
+def test_a_second_interrupt_does_not_cut_the_stop_short(driver, glue, monkeypatch):
+    real_stop = sessions.stop
+
+    def interrupted_stop(*arguments):
+        monkeypatch.setattr(sessions, "stop", real_stop)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(sessions, "stop", interrupted_stop)
+    interrupt_after(driver, monkeypatch, "GetSession")
+    assert glue.only_session().status == "STOPPED"
+
+
 def test_a_session_too_young_to_stop_is_deleted(driver, glue, monkeypatch):
     glue.provisioning_seconds = 600
     glue.fail("StopSession", refuse("IllegalSessionStateException"))

@@ -115,6 +115,14 @@ def test_shell_commands_and_env_run_on_the_session(driver):
     }
 
 
+def test_plot_magics_reach_glue_as_typed_and_matplotlib_is_skipped(driver, glue):
+    figure = "class fig:\n    to_json = lambda: '{\"data\": []}'\n%plotly fig"
+    cell = driver.run(f"%matplotlib inline\n{figure}")
+    assert glue.requests("RunStatement")[0]["Code"] == f"pass\n{figure}"
+    assert cell.value == {"application/vnd.plotly.v1+json": {"data": []}}
+    assert "%matplotlib is skipped" in driver.notices[0]
+
+
 @pytest.mark.parametrize("cell", ["%%distributed\nx = 1", "%stacks", "x = 1\n%pip install toolz"])
 def test_magics_that_need_the_agent_are_refused_unsent(driver, glue, cell):
     assert "is not available on Glue" in driver.run(cell).error
@@ -182,6 +190,16 @@ def test_a_statement_that_glue_did_not_take_is_sent_again(driver, glue, short_li
 def test_a_statement_that_could_yet_arrive_is_not_sent_again(driver, glue, short_listing):
     glue.fail("RunStatement", drop_request)
     assert "not sent again" in driver.run(COUNT).error
+    assert len(glue.requests("RunStatement")) == 1
+
+
+def test_a_statement_is_recognised_in_a_list_without_code(driver, glue):
+    def without_code(handle):
+        return {"Statements": [{"Id": each["Id"]} for each in handle()["Statements"]]}
+
+    glue.fail("RunStatement", accept_then(BREAK))
+    glue.fail("ListStatements", *[without_code] * 100)
+    assert driver.run(COUNT).value == {"text/plain": "1"}
     assert len(glue.requests("RunStatement")) == 1
 
 

@@ -100,7 +100,7 @@ def notebook(monkeypatch):
         ('%idle_timeout 9\n%%configure\n{"idle_timeout": null}', "idle_timeout", None),
         ('%%tags\n{" team ": " a ", "n": n}', "tags", {"team": "a", "n": "3"}),
         (f'%%assume_role\n"{ROLE}"', "assume_role", ROLE),
-        (f"%%assume_role\n{ROLE}", "assume_role", ROLE),
+        (f"%%assume_role\n# the team's\n{ROLE}", "assume_role", ROLE),
         (f"%%assume_role\n{{\n  '{ROLE}'\n}}", "assume_role", ROLE),
     ],
 )

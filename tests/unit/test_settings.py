@@ -69,6 +69,8 @@ def test_a_damaged_aws_config_does_not_stop_a_local_session(tmp_path):
 def test_a_bad_value_in_the_environment_names_its_variable():
     with pytest.raises(SettingError, match=r"'many' \(from .* GLUE_RAY_NUMBER_OF_WORKERS\)"):
         given_settings({"GLUE_RAY_NUMBER_OF_WORKERS": "many"}).to_spec([])
+    with pytest.raises(SettingError, match="GLUE_RAY_RECONNECT_TIMEOUT"):
+        given_settings({"GLUE_RAY_RECONNECT_TIMEOUT": "0"}).to_spec([])
 
 
 @pytest.mark.parametrize(
@@ -85,6 +87,11 @@ def test_a_bad_value_in_the_environment_names_its_variable():
 )
 def test_where_the_environment_sends_a_session(environment, cluster):
     assert given_settings(environment)["cluster"] == cluster
+
+
+def test_a_variable_named_region_counts_only_if_it_is_one_of_aws():
+    assert given_settings({"region": "EMEA West", "AWS_REGION": "auto"})["region"] == "auto"
+    assert given_settings({"region": "eu-west-1", "AWS_REGION": "auto"})["region"] == "eu-west-1"
 
 
 def test_the_spec_holds_the_settings():

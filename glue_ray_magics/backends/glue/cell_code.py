@@ -17,6 +17,7 @@ _ESCAPE = re.compile(
 _SET_VARIABLE = re.compile(r"\s+(?P<name>[^\s=]+)(?:\s*=|\s)\s*(?P<value>.*)")
 ELSEWHERE = "It works with %cluster local or %cluster URL."
 _ADVICE = {
+    "%stacks": ELSEWHERE,
     "%pip": "Name packages in %additional_python_modules before the session starts.",
     "%%distributed": f"Use Ray Train's TensorflowTrainer there. {ELSEWHERE}",
 }
@@ -59,7 +60,8 @@ def _as_python(escape: re.Match[str], notice: Callable[[str], None]) -> str:
     if magic == "%matplotlib" and not target:
         notice("%matplotlib is skipped on Glue. End a cell with `%matplot plt` to show its figure.")
         return "pass"
-    raise NotSupportedError(f"{magic} is not available on Glue. {_ADVICE.get(magic, ELSEWHERE)}")
+    advice = _ADVICE.get(magic, f"{ELSEWHERE} Under %%local it runs in the notebook kernel.")
+    raise NotSupportedError(f"{magic} is not available on Glue. {advice}")
 
 
 def _filled(text: str) -> str:

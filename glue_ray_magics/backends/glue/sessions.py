@@ -139,9 +139,14 @@ def _has_ended(api: GlueApi, session_id: str, refusal: AwsError) -> bool:
 def _abandon(api: GlueApi, session_id: str, cause: BaseException, *, confirmed: bool) -> None:
     # A CreateSession whose answer never came may take effect a moment from now.
     deadline = time.monotonic() + (0 if confirmed else LATE_ARRIVAL_SECONDS)
+    interrupts = 0
     while True:
         try:
             return stop(api, session_id)
+        except KeyboardInterrupt:
+            interrupts += 1
+            if interrupts > 2:  # people press the button twice; this many is meant
+                raise not_stopped(api, session_id, "Stopping was interrupted.") from None
         except NoSessionError:
             if time.monotonic() >= deadline:
                 return None

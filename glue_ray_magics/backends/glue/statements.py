@@ -115,29 +115,24 @@ class Statements:
         began = time.monotonic()
         while True:
             try:
-                ours = [
-                    statement["Id"]
-                    for statement in self._listed()
-                    if statement["Id"] > self._last_id
-                    and statement.get("Code", "").strip() == code.strip()
-                ]
+                new = [each for each in self._listed() if each["Id"] > self._last_id]
             except AwsError as second:
                 self.check_session()
                 raise ClusterError(
                     f"{fault} The cell may be running, so it was not sent again; "
                     f"Glue's list of statements would tell, but cannot be read. {second}"
                 ) from second
-            if ours:
+            if ours := [each["Id"] for each in new if _could_be(each, code)]:
                 self._last_id = max(ours)
                 return True
             waited = time.monotonic() - began
             if waited >= LISTING_SECONDS[fault.outcome]:
                 break
             time.sleep(max(poll_pause(waited), 0.2))
-        if fault.outcome is Outcome.UNKNOWN:
+        if fault.outcome is Outcome.UNKNOWN or new:
             raise ClusterError(
-                f"{fault} Glue does not list the cell {waited:.0f} seconds later, so it has not "
-                "run. It was not sent again, since the first copy could yet arrive. "
+                f"{fault} Glue does not list the cell {waited:.0f} seconds later, so it has most "
+                "likely not run. It was not sent again, since the first copy could yet arrive. "
                 "Run the cell again when you are ready."
             ) from fault
         return False
@@ -180,3 +175,8 @@ class Statements:
                     return  # it ended by itself first
             self.check_session()
             raise Interrupted(f"The cell may still be running. {fault}") from fault
+
+
+def _could_be(listed: Json, code: str) -> bool:
+    """Nothing promises that Glue's list holds a statement's code whole, or at all."""
+    return code.strip().startswith((listed.get("Code") or "").strip())
