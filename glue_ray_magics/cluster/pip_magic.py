@@ -25,7 +25,10 @@ _REDIRECTION = re.compile(r"\||[12&]?>(?!=)")
 def register(
     shell: InteractiveShell, after_install: Callable[[list[str]], None] | None = None
 ) -> None:
-    """`after_install` is given exact requirements for what an install added, if it added any."""
+    """When an install has added packages, `after_install` is given arguments that repeat it.
+
+    They are exact requirements, and then index options, each of which is one word.
+    """
 
     def pip(line: str) -> None:
         """Install packages for this session and its workers: %pip install PACKAGE...

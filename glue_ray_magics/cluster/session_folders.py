@@ -18,15 +18,16 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
+from glue_ray_magics.cluster.environment.indexes import BASE_PREFIX
 from glue_ray_magics.cluster.folder_copies import FolderCopies, forget_bytecode
 from glue_ray_magics.cluster.module_reload import imported_from, reload_changed
 from glue_ray_magics.cluster.open_transfers import Opening
 from glue_ray_magics.cluster.ray_packages import RayPackages
-from glue_ray_magics.cluster.variable_names import WORKING_DIR
 from glue_ray_magics.link.errors import TransferError
 from glue_ray_magics.link.file_trees import TreeReceiver, file_errors
 from glue_ray_magics.link.transfers import Sink
 
+WORKING_DIR = "GLUE_RAY_SESSION_WORKING_DIR"
 _MOST_NAMED = 5
 
 
@@ -96,7 +97,7 @@ class SessionFolders:
     @functools.cached_property
     def _private(self) -> Path:
         """In the session's own environment, which is removed however the session ends."""
-        is_layer = os.environ.get("GLUE_RAY_BASE_PREFIX", sys.prefix) != sys.prefix
+        is_layer = os.environ.get(BASE_PREFIX, sys.prefix) != sys.prefix
         folder = tempfile.mkdtemp(prefix="files-", dir=sys.prefix if is_layer else None)
         atexit.register(shutil.rmtree, folder, ignore_errors=True)
         return Path(folder).resolve()

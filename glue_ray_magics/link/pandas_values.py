@@ -14,8 +14,6 @@ import numpy
 import pandas
 
 _MASKED = (pandas.arrays.IntegerArray, pandas.arrays.FloatingArray, pandas.arrays.BooleanArray)
-# pandas 2.2 renamed these period frequencies.
-_OTHER_SPELLING = {"A": "Y", "H": "h", "T": "min", "S": "s", "L": "ms", "U": "us", "N": "ns"}
 
 
 def reduce_pandas(value: Any, *, arrow: bool) -> Any:
@@ -31,7 +29,7 @@ def reduce_pandas(value: Any, *, arrow: bool) -> Any:
         return _multi_index, (list(value.levels), list(value.codes), list(value.names))
     if isinstance(value, pandas.Index):
         is_regular = getattr(value, "freq", None) and not isinstance(value, pandas.PeriodIndex)
-        return _index, (_column(value), value.name, value.freqstr if is_regular else None)
+        return _index, (_column(value), value.name, value.freq if is_regular else None)
     if isinstance(value, pandas.api.extensions.ExtensionArray):
         return _taken_apart(value, arrow)
     if isinstance(value, pandas.Timestamp):
@@ -39,7 +37,13 @@ def reduce_pandas(value: Any, *, arrow: bool) -> Any:
     if isinstance(value, pandas.Timedelta):
         return _timedelta, (value.to_timedelta64(),)
     if isinstance(value, pandas.Period):
-        return _period, (value.ordinal, value.freqstr)
+        return _period, (value.ordinal, value.freq)
+    if isinstance(value, pandas.offsets.BaseOffset):
+        # Not by its short name, such as "M" or "ME", which has changed.
+        details = {key: each for key, each in value.kwds.items() if key != "calendar"}
+        return _offset, (type(value).__name__, value.n, value.normalize, details)
+    if value is pandas.NaT:
+        return _timedelta, (None,)
     return NotImplemented
 
 
@@ -63,7 +67,7 @@ def _taken_apart(array: Any, arrow: bool) -> Any:
             return _text, (pyarrow.array(array), dtype.na_value is pandas.NA)
         return _text, (array.to_numpy(object, na_value=None), dtype.na_value is pandas.NA)
     if isinstance(dtype, pandas.PeriodDtype):
-        return _periods, (array.asi8, array.freqstr)
+        return _periods, (array.asi8, array.freq)
     if isinstance(dtype, pandas.IntervalDtype):
         return _intervals, (array.left, array.right, array.closed)
     if isinstance(dtype, pandas.SparseDtype):
@@ -111,15 +115,15 @@ def _multi_index(levels: list[Any], codes: list[Any], names: list[Any]) -> Any:
     return pandas.MultiIndex(levels=levels, codes=codes, names=names)
 
 
-def _index(values: Any, name: Any, frequency: str | None) -> Any:
+def _index(values: Any, name: Any, frequency: Any) -> Any:
     dtype = object if values.dtype == object else None
     index = pandas.Index(values, dtype=dtype, name=name, tupleize_cols=False)
     if frequency is None:
         return index
     try:
         return type(index)(index, freq=frequency)
-    except ValueError:  # this release spells it otherwise
-        return type(index)(index, freq="infer")
+    except ValueError:  # pandas 3 changed what a day is across a change of clocks
+        return index
 
 
 def _array(values: Any) -> Any:
@@ -151,22 +155,15 @@ def _text(values: Any, is_nullable_type: bool) -> Any:
     return numpy.where(pandas.isna(values), numpy.nan, values)
 
 
-def _period_type(frequency: str) -> Any:
-    unit, dash, anchor = frequency.partition("-")
-    name = unit.lstrip("0123456789")
-    spellings = {**_OTHER_SPELLING, **{new: old for old, new in _OTHER_SPELLING.items()}}
-    try:
-        return pandas.PeriodDtype(frequency)
-    except (ValueError, TypeError):
-        count = unit.removesuffix(name)
-        return pandas.PeriodDtype(f"{count}{spellings.get(name, name)}{dash}{anchor}")
+def _offset(name: str, count: int, normalize: bool, details: dict[str, Any]) -> Any:
+    return getattr(pandas.offsets, name)(n=count, normalize=normalize, **details)
 
 
-def _periods(ordinals: Any, frequency: str) -> Any:
-    return pandas.arrays.PeriodArray(ordinals, dtype=_period_type(frequency))
+def _periods(ordinals: Any, frequency: Any) -> Any:
+    return pandas.arrays.PeriodArray(ordinals, dtype=pandas.PeriodDtype(frequency))
 
 
-def _period(ordinal: int, frequency: str) -> Any:
+def _period(ordinal: int, frequency: Any) -> Any:
     return _periods(numpy.array([ordinal]), frequency)[0]
 
 

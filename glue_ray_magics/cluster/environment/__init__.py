@@ -19,6 +19,7 @@ from pathlib import Path
 
 from glue_ray_magics.cluster.environment.cache import PackageCache, PackageSet, cache_key
 from glue_ray_magics.cluster.environment.failures import disk_errors
+from glue_ray_magics.cluster.environment.indexes import BASE_PREFIX
 from glue_ray_magics.cluster.environment.installer import Request, install
 from glue_ray_magics.cluster.environment.inventory import Inventory, base_paths
 from glue_ray_magics.cluster.environment.layer import RAY_PIN_FILE, make_layer
@@ -59,12 +60,13 @@ def build_environment(
         packages = _provide(requirements, base, own, variables, supervision)
         cached = packages.environment if packages else None
         make_layer(own, cached, base, startup_module)
-    return Environment(
-        python=own.python,
-        site_paths=[own.site, cached.site] if cached else [own.site],
-        variables=_activation(own, variables),
-        notes=packages.notes if packages else [],
-    )
+    site_paths = [own.site, cached.site] if cached else [own.site]
+    added = _activation(own, variables)
+    search = variables.get("PYTHONPATH", "").split(os.pathsep)
+    if any(Path(os.path.abspath(entry)) in base.paths for entry in search if entry):
+        # Packages there come before those of any environment, and would hide what was asked for.
+        added["PYTHONPATH"] = os.pathsep.join([*map(str, site_paths), *search])
+    return Environment(own.python, site_paths, added, packages.notes if packages else [])
 
 
 def _provide(
@@ -105,13 +107,12 @@ def _activation(layer: VirtualEnv, variables: Mapping[str, str]) -> dict[str, st
     added = {
         "PATH": os.pathsep.join(dict.fromkeys(search)),
         "VIRTUAL_ENV": str(layer.root),
-        "GLUE_RAY_BASE_PREFIX": sys.prefix,  # whose pip.conf `%pip` goes on honouring
+        BASE_PREFIX: sys.prefix,  # whose pip.conf `%pip` goes on honouring
     }
     # These would send a bare `uv pip install` to the user's own environment.
     for name, value in {"UV_SYSTEM_PYTHON": "0", "UV_PYTHON": str(layer.python)}.items():
         if name in variables:
             added[name] = value
-    pin = layer.root / RAY_PIN_FILE
-    if " " not in str(pin):  # uv splits the variable at spaces
-        added["UV_CONSTRAINT"] = f"{variables.get('UV_CONSTRAINT', '')} {pin}".strip()
+    pin = (layer.root / RAY_PIN_FILE).as_uri()  # uv splits the variable at spaces
+    added["UV_CONSTRAINT"] = f"{variables.get('UV_CONSTRAINT', '')} {pin}".strip()
     return added

@@ -63,6 +63,8 @@ def install_error(
         cause = f"that does not go with Ray {ray.version}, which a session never changes."
     elif ray and crossed:
         cause = f"Ray {ray.version}, which a session never changes, needs {' and '.join(crossed)}."
+    elif "from versions: none" in text:  # pip says the same in both cases
+        cause = "the package index has no such package, or refused the credentials."
     else:
         cause = "check the names and versions against what the installer says."
     said = "\n".join(f"    {line}" for line in [*filter(None, output)][-_SHOWN_LINES:])

@@ -16,6 +16,7 @@ from urllib.parse import unquote
 from glue_ray_magics.link.errors import PackageError
 from glue_ray_magics.link.redact import redact
 
+BASE_PREFIX = "GLUE_RAY_SESSION_BASE_PREFIX"
 # pip's option, and uv's variable for it
 _FOR_UV = {
     "index-url": "UV_INDEX_URL",
@@ -173,7 +174,7 @@ def _pip_files(variables: Mapping[str, str]) -> Iterator[Path]:
         yield home_folder(variables) / ".pip/pip.conf"
         yield _config_home(variables) / "pip/pip.conf"
         yield home_folder(variables) / "Library/Application Support/pip/pip.conf"
-    yield Path(variables.get("GLUE_RAY_BASE_PREFIX", sys.prefix), "pip.conf")
+    yield Path(variables.get(BASE_PREFIX, sys.prefix), "pip.conf")
     if chosen:
         yield Path(chosen)
 

@@ -30,6 +30,7 @@ from glue_ray_magics.cluster.environment.requirements import (
     Plan,
     broken_dependents,
     missing_keras,
+    readable_requirement,
 )
 from glue_ray_magics.cluster.environment.venvs import VirtualEnv
 from glue_ray_magics.link.errors import PackageError
@@ -51,11 +52,20 @@ class Request:
     @property
     def needs_installer(self) -> bool:
         sources = (option.startswith(("--requirement=", "--editable=")) for option in self.options)
-        return bool(self.plan.unmet) or self.upgrade or self.reinstall or any(sources)
+        return bool(self.plan.unmet) or any(sources)
 
     @property
     def needs_nothing(self) -> bool:
         return not self.needs_installer and not self.plan.keras
+
+    def repeatable_options(self) -> list[str]:
+        """Those that another machine needs to install the same packages."""
+        options = [
+            f"--{option}" if option == "no-index" else f"--{option}={value}"
+            for option, values in self.index_options.items()
+            for value in values.split()
+        ]
+        return options + ["--no-deps"] * ("--no-deps" in self.options)
 
 
 @dataclass
@@ -155,7 +165,7 @@ class Installer:
 
     def install(self, request: Request, supervision: Supervision) -> None:
         plan = request.plan
-        wanted = plan.unmet or sorted(plan.names) or request.options
+        wanted = plan.unmet or [each.partition("=")[2] for each in request.options if "=" in each]
         if not (self.uv or self._has_pip):
             raise PackageError(
                 f"There is neither uv nor pip to install with. {image_advice(wanted)}"
@@ -253,7 +263,7 @@ def _write_stand_in(distribution: Distribution, site: Path) -> None:
         f"Name: {name}",
         f"Version: {version}",
         *(f"Provides-Extra: {extra}" for extra in distribution.extras),
-        *(f"Requires-Dist: {needed}" for needed in distribution.requires),
+        *(f"Requires-Dist: {readable_requirement(text)}" for text in distribution.requires),
     ]
     names = ("METADATA", "RECORD", _STAND_IN_MARK)
     folder.mkdir()

@@ -101,7 +101,8 @@ def read_install(
     }
     if values["--no-index"]:
         index_options["no-index"] = "1"
-    plan = plan_install(packages, installed, variables)
+    anew = parsed.upgrade or parsed.force_reinstall
+    plan = plan_install(packages, installed, variables, anew=anew)
     request = Request(plan, options, index_options, parsed.upgrade, parsed.force_reinstall)
     return request, parsed.quiet > 0
 

@@ -32,7 +32,7 @@ _TIMEOUT_SECONDS = 3600
 
 @dataclass
 class Change:
-    requirements: list[str] = field(default_factory=list)  # would repeat the install elsewhere
+    requirements: list[str] = field(default_factory=list)  # arguments that repeat it elsewhere
     replaced: set[str] = field(
         default_factory=set
     )  # packages that are now another version, or gone
@@ -79,6 +79,8 @@ def _install(arguments: Sequence[str], say: Callable[[str], None]) -> Change:
             for added in outcome.added
             if not (added.location / "direct_url.json").exists()
         ]
+        if change.requirements:
+            change.requirements += request.repeatable_options()
         _uninterrupted(lambda: merge_into(layer, staged))
     report("Installed " + (", ".join(map(str, outcome.added)) or "nothing new") + ".")
     for note in outcome.notes:

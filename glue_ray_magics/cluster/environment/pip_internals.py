@@ -8,6 +8,7 @@ import importlib
 import sys
 import sysconfig
 from pathlib import Path
+from types import ModuleType
 from typing import TYPE_CHECKING
 
 from glue_ray_magics.link.errors import PackageError
@@ -23,13 +24,17 @@ def bundled_pip() -> Path | None:
     return next((wheel for folder in folders for wheel in folder.glob("pip-*.whl")), None)
 
 
+def parse_requirement(text: str) -> Requirement:
+    """Raises ValueError."""
+    parsed: Requirement = _requirements_module().Requirement(text)
+    return parsed
+
+
 @functools.cache
-def requirement_class() -> type[Requirement]:
-    found: type[Requirement]
+def _requirements_module() -> ModuleType:
     for package in ("packaging", "pip._vendor.packaging"):
         with contextlib.suppress(ImportError):
-            found = importlib.import_module(f"{package}.requirements").Requirement
-            return found
+            return importlib.import_module(f"{package}.requirements")
     wheel = bundled_pip()
     if wheel is None:
         raise PackageError(
@@ -39,7 +44,6 @@ def requirement_class() -> type[Requirement]:
     sys.modules.pop("pip", None)  # a layer's stand-in
     sys.path.insert(0, str(wheel))
     try:
-        found = importlib.import_module("pip._vendor.packaging.requirements").Requirement
+        return importlib.import_module("pip._vendor.packaging.requirements")
     finally:
         sys.path.remove(str(wheel))
-    return found

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from urllib.parse import unquote, urlsplit
 
 from glue_ray_magics.cluster.environment.inventory import Distribution, Inventory, canonical_name
-from glue_ray_magics.cluster.environment.pip_internals import requirement_class
+from glue_ray_magics.cluster.environment.pip_internals import parse_requirement
 from glue_ray_magics.link.errors import PackageError
 from glue_ray_magics.link.redact import redact
 
@@ -22,6 +22,7 @@ TENSORFLOW_NAMES = ("tensorflow", "tensorflow-cpu", "tensorflow-macos", "tensorf
 _FIRST_TENSORFLOW_WITH_KERAS_3 = (2, 16)
 _RAY_ML_EXTRAS = {"data", "train", "tune"}
 _ARCHIVE_SUFFIXES = (".whl", ".tar.gz", ".tgz", ".zip", ".tar.bz2")
+_PLAIN_REQUIREMENT = re.compile(r"[\w.-]+(\[[\w,-]*\])?(,?[<>=!~]=?\d[\d.]*)* ?(;.*)?")
 _URL = re.compile(r"[a-z][a-z0-9+.-]*://", re.IGNORECASE)
 
 
@@ -48,7 +49,10 @@ class Plan:
         return not self.unmet and not self.keras
 
 
-def plan_install(texts: Sequence[str], installed: Inventory, variables: Mapping[str, str]) -> Plan:
+def plan_install(
+    texts: Sequence[str], installed: Inventory, variables: Mapping[str, str], *, anew: bool = False
+) -> Plan:
+    """With `anew`, as for an upgrade, only Ray counts as installed."""
     plan = Plan()
     checker = _Checker(installed)
     ray = installed.get("ray")
@@ -65,7 +69,7 @@ def plan_install(texts: Sequence[str], installed: Inventory, variables: Mapping[
         if name == "ray" and ray:
             _fit_to_ray(requirement, ray)
             ray_extras |= requirement.extras
-        fit = checker.fit(requirement)
+        fit = Fit.UNMET if anew and name != "ray" else checker.fit(requirement)
         if fit is Fit.STRAINED or (fit is Fit.MET and name == "ray"):
             plan.constraints.append(f"{name}{requirement.specifier}")
         else:
@@ -115,6 +119,18 @@ def local_path(text: str) -> Path | None:
     return Path(location).absolute() if "/" in location and Path(location).is_dir() else None
 
 
+def readable_requirement(text: str) -> str:
+    """A line of a package's metadata, without its versions if they break today's rules."""
+    if _PLAIN_REQUIREMENT.fullmatch(text):  # parsing every line of every package takes long
+        return text
+    try:
+        parse_requirement(text)
+    except ValueError:
+        requirement, semicolon, marker = text.partition(";")
+        return re.split(r"[^\w.-]", requirement)[0] + semicolon + marker
+    return text
+
+
 def broken_dependents(added: Inventory, below: Inventory) -> Iterator[str]:
     """Say which of the packages below do not admit a version that now hides their own."""
     for dependent in below:
@@ -134,7 +150,7 @@ def _parse(text: str) -> Requirement | None:
     if not is_named_url and (_URL.match(text) or local_path(text)):
         return None
     try:
-        return requirement_class()(text)
+        return parse_requirement(text)
     except ValueError:
         raise PackageError(
             f"{redact(text)!r} is not a requirement. Write a name, with a version if you need one, "
@@ -191,7 +207,7 @@ def _dependencies(distribution: Distribution, extra: str) -> Iterator[Requiremen
         if ("extra" in marker) != bool(extra) or extra not in canonical_name(marker):
             continue
         try:
-            needed = requirement_class()(text)
+            needed = parse_requirement(text)
             spellings = {extra, extra.replace("-", "_")}
             if not needed.marker or any(needed.marker.evaluate({"extra": s}) for s in spellings):
                 yield needed
