@@ -18,7 +18,7 @@ def read_profile(name: str, environment: Mapping[str, str]) -> dict[str, str]:
 
 
 def _read(path: str, sections: list[str]) -> dict[str, str]:
-    parser = configparser.RawConfigParser(strict=False)
+    parser = configparser.RawConfigParser(strict=False, inline_comment_prefixes=("#",))
     try:
         with open(os.path.expanduser(path), encoding="utf-8-sig", errors="replace") as file:
             parser.read_file(file)

@@ -51,6 +51,7 @@ def test_precedence_and_the_source_shown(tmp_path):
     "content",
     [
         b"[default]\r\nregion=eu-west-1\r\n",
+        b"[default]\nregion = eu-west-1  # Ireland\n",
         b"\xef\xbb\xbf[default]\nregion = eu-west-1",
         b"# caf\xe9\n[default]\nregion = eu-west-1\ns3 =\n  max_queue_size = 5\n",
     ],

@@ -7,6 +7,7 @@ import binascii
 import json
 import re
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -71,8 +72,9 @@ def read_result(statement: Json, read_object: ReadObject) -> Result:
             return cut if name == "Result" else f"{_decode(content[:-1])}\n{cut}"
         return _decode(content)
 
-    result = Result(text("StdOut") or _as_line(data.get("TextPlain") or ""), text("StdErr"))
-    outcome = text("Result")
+    with ThreadPoolExecutor() as pool:  # one round trip to S3 rather than three
+        stdout, stderr, outcome = pool.map(text, ("StdOut", "StdErr", "Result"))
+    result = Result(stdout or _as_line(data.get("TextPlain") or ""), stderr)
     if succeeded:
         result.value = _bundle(outcome) if in_s3 else _inline(outcome, data.get("MimeType"))
     else:
