@@ -1,6 +1,7 @@
 """Folders as packages in Ray's own store, from which every node fetches them.
 
 Ray has no public way to add one after `ray.init`, so this uses its private packaging module.
+tests/contract/test_transfers.py exercises each name on a real cluster.
 """
 
 from __future__ import annotations

@@ -23,11 +23,11 @@ from glue_ray_magics.cluster.folder_copies import FolderCopies, forget_bytecode
 from glue_ray_magics.cluster.module_reload import imported_from, reload_changed
 from glue_ray_magics.cluster.open_transfers import Opening
 from glue_ray_magics.cluster.ray_packages import RayPackages
+from glue_ray_magics.cluster.variable_names import WORKING_DIR
 from glue_ray_magics.link.errors import TransferError
 from glue_ray_magics.link.file_trees import TreeReceiver, file_errors
 from glue_ray_magics.link.transfers import Sink
 
-WORKING_DIR = "GLUE_RAY_SESSION_WORKING_DIR"
 _MOST_NAMED = 5
 
 

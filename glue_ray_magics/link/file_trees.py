@@ -10,6 +10,7 @@ import os
 import shutil
 import stat
 import tempfile
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,6 +22,7 @@ from glue_ray_magics.link.transfers import Sink, Source, format_size, refuse_bey
 
 MAX_FILES = 100_000
 STAGING_PREFIX = ".glue-ray-partial-"
+_ABANDONED_SECONDS = 24 * 3600
 
 
 class Entry(NamedTuple):
@@ -162,6 +164,7 @@ class TreeReceiver:
         with file_errors(f"write {destination}"):
             self._check_destination()
             nearest = next(path for path in (destination, *destination.parents) if path.is_dir())
+            _remove_abandoned(nearest)
             _require_room(sum(entry.size for entry in self._entries), nearest)
             self._staging = Path(tempfile.mkdtemp(prefix=STAGING_PREFIX, dir=nearest))
             try:
@@ -242,6 +245,14 @@ def _merge(source: Path, target: Path) -> None:
             _merge(source / name, target / name)
     else:
         os.replace(source, target)
+
+
+def _remove_abandoned(folder: Path) -> None:
+    """What a receiver left when it was killed."""
+    for staging in folder.glob(f"{STAGING_PREFIX}*"):
+        with contextlib.suppress(OSError):
+            if time.time() - staging.stat().st_mtime > _ABANDONED_SECONDS:
+                shutil.rmtree(staging)
 
 
 def _require_room(size: int, folder: Path) -> None:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import stat
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from glue_ray_magics.link.calls import Caller
+from glue_ray_magics.link.errors import TransferError
 
 if TYPE_CHECKING:
     from glue_ray_magics.notebook.file_sets import File, FileSet, FileSources
@@ -36,16 +39,21 @@ class SessionFiles:
             return []
         from glue_ray_magics.notebook.file_sets import folder_files, within_limits
 
-        notices = self._send("modules", self._sources.modules(modules) if modules else None)
+        with _named_by("%extra_py_files or --s3-py-modules"):
+            files = self._sources.modules(modules) if modules else None
+        notices = self._send("modules", files)
+
         is_first = "working_dir" not in self._sent
+        with _named_by("%working_dir" if folder else "--working-dir"):
+            if not folder:
+                files = self._sources.working_folder(archive) if archive else None
+            elif self._is_local:
+                files = dict(folder_files(Path(folder), _MODULE_SUFFIXES))
+            else:
+                files = within_limits(folder_files(Path(folder)), folder)
         if folder and self._is_local:
-            notices += self._use_in_place(
-                folder, dict(folder_files(Path(folder), _MODULE_SUFFIXES))
-            )
-        elif folder:
-            notices += self._send("working_dir", within_limits(folder_files(Path(folder)), folder))
+            notices += self._use_in_place(folder, files or {})
         else:
-            files = self._sources.working_folder(archive) if archive else None
             notices += self._send("working_dir", files)
         if is_first and archive and folder:
             notices.append(f"--working-dir has no effect, because %working_dir names {folder}.")
@@ -108,3 +116,12 @@ class SessionFiles:
         else:
             self._sent[area] = files
         return notices
+
+
+@contextlib.contextmanager
+def _named_by(setting: str) -> Iterator[None]:
+    """These errors come at a cell that says nothing of files, and stop every cell until mended."""
+    try:
+        yield
+    except TransferError as error:
+        raise TransferError(f'{error}\nIt comes from {setting}, which "" clears.') from error

@@ -101,6 +101,14 @@ def test_a_cut_transfer_leaves_the_old_files_and_no_litter(copy, host, tmp_path)
     assert read(tmp_path / "there") == {"data/a.txt": b"old"}
 
 
+def test_what_a_killed_receiver_left_goes_with_a_later_transfer(copy):
+    for name in (".glue-ray-partial-old", ".glue-ray-partial-running"):
+        os.mkdir(name)
+    os.utime(".glue-ray-partial-old", (0, 0))
+    copy("../data/a.txt")
+    assert sorted(os.listdir()) == [".glue-ray-partial-running", "a.txt"]
+
+
 def test_a_file_that_changes_on_the_way_is_an_error(copy, host, tmp_path):
     def append(method, arguments, call):
         answer = call()

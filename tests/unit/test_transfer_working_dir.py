@@ -14,6 +14,7 @@ from moto import mock_aws
 
 from glue_ray_magics.cluster import session_folders
 from glue_ray_magics.cluster.folder_copies import remove_unchanged_copies
+from glue_ray_magics.cluster.variable_names import WORKING_DIR
 from glue_ray_magics.link.errors import SessionLostError, TransferError
 from glue_ray_magics.notebook import file_sets
 from glue_ray_magics.notebook.folder_scan import scan_folder
@@ -250,6 +251,20 @@ def test_an_extra_file_that_changes_is_reloaded(notebook):
         assert notebook.run("import kit", "kit.A") == value
 
 
+def test_workers_prefer_the_working_folder_to_the_notebooks(tmp_path):
+    write(tmp_path, {"project/kit.py": "A = 1", "project/json/rows": "", "kit.py": "A = 2"})
+    code = f"""if True:
+        import sys
+        from glue_ray_magics.cluster.worker_folder import enter_working_dir
+        enter_working_dir()
+        sys.path.insert(0, {str(tmp_path)!r})
+        import json, kit
+        print(json.dumps(kit.A))
+    """
+    variables = {**os.environ, WORKING_DIR: str(tmp_path / "project")}
+    assert subprocess.check_output([sys.executable, "-c", code], env=variables) == b"1\n"
+
+
 def test_glue_arguments_fetch_from_s3_once(notebook):
     with mock_aws():
         bucket = boto3.resource("s3", region_name="us-east-1").create_bucket(Bucket="demo")
@@ -279,6 +294,6 @@ def test_bad_files_are_named(remote, monkeypatch, name, content, message):
     monkeypatch.setattr(file_sets, "MAX_SET_BYTES", 1000)
     write(remote.project, {name: content} if content else {})
     remote.settings.assign("extra_py_files", [str(remote.project / name)])
-    with pytest.raises(TransferError, match=message):
+    with pytest.raises(TransferError, match=f"(?s){message}.*%extra_py_files"):
         remote.run()
     assert remote.session.methods == []
