@@ -122,7 +122,10 @@ def load_model(data: bytes) -> Any:
             with unpickling(arrays, Registry(), in_place=False):
                 return pickle.loads(payload)
         except Exception as error:
-            reason = reason or f"{type(error).__name__}: {str(error).splitlines()[0] if str(error) else ''}"
+            reason = (
+                reason
+                or f"{type(error).__name__}: {str(error).splitlines()[0] if str(error) else ''}"
+            )
     raise TransferError(
         f"A model made with {' and '.join(saved['made_by'])} could not be rebuilt with "
         f"{' and '.join(here)} ({reason}). Build the model on this side, and move "

@@ -155,6 +155,12 @@ def reduce_helper(value: Any) -> Any:
         return cls, (items if items is not value else _TF_WRAPPERS[cls.__name__](value),)
     if cls.__name__ in _KERAS_WRAPPERS:
         return cls, (_KERAS_WRAPPERS[cls.__name__](value),), vars(value)
+    if "StrategyBase" in names:
+        return sys.modules["tensorflow"].distribute.get_strategy, ()
+    if "ContextValueCache" in names:
+        return cls, (value.default_factory,)
+    if "DynamicBackend" in names:
+        return cls, (value._backend,)
     if "AutoCastVariable" in names:
         return sys.modules[cls.__module__].create_autocast_variable, (value._variable,)
     if "StaticHashTable" in names:

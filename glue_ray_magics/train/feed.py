@@ -264,9 +264,10 @@ class Feed:
         def offer(item: list[Step] | BaseException) -> None:
             while not closed.is_set():
                 try:
-                    return packets.put(item, timeout=WAKE_SECONDS)
+                    packets.put(item, timeout=WAKE_SECONDS)
                 except queue.Full:
                     continue
+                return
 
         def read() -> None:
             try:

@@ -11,6 +11,7 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from glue_ray_magics.train import ports
 from glue_ray_magics.train.errors import TrainingError, WorkerDiedError
 from glue_ray_magics.train.placement import Seat, Shape, live_nodes
 from glue_ray_magics.train.worker import Worker
@@ -49,10 +50,7 @@ class Group:
         hosts = [seat.node.host for seat in self.seats]
         ready = self._await([worker.prepare.remote() for worker in self.workers])
         self.pids = [pid for _, pid in ready]
-        addresses = [
-            f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-            for host, (port, _) in zip(hosts, ready)
-        ]
+        addresses = [ports.address(host, port) for host, (port, _) in zip(hosts, ready)]
         self._await(
             [w.join.remote(index, self.workers, addresses) for index, w in enumerate(self.workers)]
         )
@@ -71,8 +69,9 @@ class Group:
                     raise self.death_of(calls.index(call), error) from None
             if pending and time.monotonic() > deadline:
                 raise TrainingError(
-                    f"{self.describe(calls.index(pending[0]))} did not start in {_START_SECONDS} s. "
-                    "Check that its GPUs are free and that the nodes can reach each other's ports."
+                    f"{self.describe(calls.index(pending[0]))} did not start in "
+                    f"{_START_SECONDS} s. Check that its GPUs are free, and that the nodes can "
+                    "reach each other's ports."
                 )
         return list(ray.get(calls))
 
@@ -125,7 +124,7 @@ class Group:
 
 
 def worker_environment(seat: Seat) -> dict[str, str]:
-    """The variables that make a worker's `tf.keras` the driver's, and hide GPUs it was not given."""
+    """Makes a worker's `tf.keras` the driver's, and hides GPUs that it was not given."""
     legacy = os.environ.get("TF_USE_LEGACY_KERAS", "0")
     if "tensorflow" in sys.modules:
         # The variable may have changed since TensorFlow read it.

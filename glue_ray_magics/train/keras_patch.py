@@ -15,7 +15,7 @@ import tensorflow as tf
 import wrapt
 
 from glue_ray_magics.link.keras_models import is_keras_model
-from glue_ray_magics.train import steps
+from glue_ray_magics.train import steps, tf_private
 from glue_ray_magics.train.errors import TrainingError
 from glue_ray_magics.train.files import SessionFiles
 from glue_ray_magics.train.loops import Loops
@@ -28,6 +28,7 @@ _PATH_NAMES = ("filepath", "export_dir")
 
 
 def install(rank: Rank, workspace: Workspace, files: SessionFiles) -> None:
+    tf_private.let_mirrored_variables_be_numbers()
     patcher = _Patcher(rank, workspace, files)
     tf.saved_model.save = patcher.saver(tf.saved_model.save)
     tf.keras.Model  # noqa: B018 - loads whichever Keras `tf.keras` is

@@ -1,4 +1,4 @@
-"""The state of one fit, and its two renderings: text, and HTML that needs no script or extension."""
+"""The state of one fit, as text and as HTML that needs no script or extension."""
 
 from __future__ import annotations
 
@@ -84,7 +84,7 @@ class Panel:
         )
         return (
             '<div style="max-width:820px;line-height:1.6">'
-            f"<div><b>{escape(self.fit.model)}</b> &nbsp; {' · '.join(map(escape, self._headline()))}"
+            f"<div><b>{escape(self.fit.model)}</b> &nbsp; {escape(' · '.join(self._headline()))}"
             '</div><div style="height:6px;background-color:#8884">'
             f'<div style="height:6px;width:{done:.1f}%;background-color:{_COLOURS["training"]}">'
             f"</div></div><div>{values}</div><div>{''.join(map(self._chart, names))}</div>"

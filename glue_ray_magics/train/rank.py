@@ -69,7 +69,8 @@ class Outbox:
             self._changed.wait_for(lambda: self._events, seconds)
             events, self._events = self._events, []
         merged: list[Any] = []
-        for stream, run in itertools.groupby(events, lambda e: isinstance(e, Text) and e.stream):
+        for stream, group in itertools.groupby(events, lambda e: isinstance(e, Text) and e.stream):
+            run = list(group)
             merged += [Text(str(stream), "".join(e.text for e in run))] if stream else run
         return merged
 

@@ -11,7 +11,7 @@ import ray
 from glue_ray_magics.train import names, placement
 from glue_ray_magics.train.errors import TravelError, WorkerError
 from glue_ray_magics.train.group import Group
-from glue_ray_magics.train.messages import RESULT, Cell, Progress, Returns
+from glue_ray_magics.train.messages import Cell, Progress, Returns
 from glue_ray_magics.train.mirror import Mirror, Shipment
 from glue_ray_magics.train.packing import remember_source
 from glue_ray_magics.train.placement import Shape
@@ -32,8 +32,7 @@ class Runner:
         self._quiet = quiet
         self._screen = Screen()
         self.group: Group | None = None
-        # The epochs that the last cell's last fit finished, also if it then failed.
-        self.finished_epochs: list[Progress] = []
+        self._finished_epochs: list[Progress] = []
 
     def run(
         self,
@@ -43,7 +42,7 @@ class Runner:
         bring_back: set[str] | None = None,
     ) -> Any:
         """Returns the value of the last expression on rank 0."""
-        self._screen, self.finished_epochs = Screen(), []
+        self._screen = Screen()
         number = next(_numbers)
         filename = f"<distributed cell {number}>"
         remember_source(filename, source.splitlines(keepends=True))
@@ -69,7 +68,7 @@ class Runner:
             self._mirror.sent(shipment)
             supervisor.run(cell)
             supervisor.close("done")
-            return self._bring_back(group, supervisor, with_state=True)
+            return self._bring_back(group, supervisor, with_state=True)[0]
         except BaseException as error:
             self._recover(group, supervisor, error, shipment.reads | cell_names.assigns, cell_names)
             cause = _withheld_name(error, shipment)
@@ -78,14 +77,20 @@ class Runner:
             raise
         finally:
             if supervisor.fits:
-                self.finished_epochs = supervisor.fits[-1].panel.epochs
+                self._finished_epochs = supervisor.fits[-1].panel.epochs
+
+    def take_finished_epochs(self) -> list[Progress]:
+        """The epochs that the latest fit finished, also if it then failed. They are given once."""
+        epochs, self._finished_epochs = self._finished_epochs, []
+        return epochs
 
     def stop(self, reason: str | None = None, also_lost: set[str] | None = None) -> None:
         """End the workers. The next `run` starts new ones."""
         group, self.group = self.group, None
         if group is None:
             return
-        lost = sorted(self._mirror.only_on_workers | (also_lost or set()))
+        gone = self._mirror.only_on_workers | (also_lost or set())
+        lost = sorted(name for name in gone if not name.startswith("_"))
         self._mirror.forget_workers()
         group.stop()
         if reason is not None:
@@ -121,7 +126,10 @@ class Runner:
         self.group = Group(shape, seats)
         return self.group
 
-    def _bring_back(self, group: Group, supervisor: Supervisor, with_state: bool) -> Any:
+    def _bring_back(
+        self, group: Group, supervisor: Supervisor, with_state: bool
+    ) -> tuple[Any, set[str]]:
+        """The value of the last expression, and the names that came."""
         try:
             returns: Returns = ray.get(group.workers[0].collect.remote(with_state))
         except ray.exceptions.RayActorError as error:
@@ -138,7 +146,7 @@ class Runner:
                 )
         if returns.result_text is not None:
             print(returns.result_text)
-        return result
+        return result, returns.parcel.keys() - stayed.keys()
 
     def _recover(
         self,
@@ -149,30 +157,31 @@ class Runner:
         cell_names: names.CellNames,
     ) -> None:
         """Leave the session with all that can be saved, and a group that works or none."""
-        cut_short = any(not fit.ended for fit in supervisor.fits)
         self._mirror.forget(touched)
+        saved: set[str] = set()
+        has_models = False
         try:
             is_sound = supervisor.stop()
-            cut_short = any(not fit.ended for fit in supervisor.fits)
-            if is_sound:
+            if 0 in supervisor.finished:
                 # A model in the middle of an epoch stays behind; its snapshot takes its place.
-                self._bring_back(group, supervisor, with_state=not cut_short)
+                is_whole = all(fit.ended for fit in supervisor.fits)
+                saved = self._bring_back(group, supervisor, with_state=is_whole)[1]
+                has_models = is_whole
         except (Exception, KeyboardInterrupt):  # A second interrupt means: do not wait.
             is_sound = False
         if not is_sound:
             group.stop()
         supervisor.close("interrupted" if isinstance(error, KeyboardInterrupt) else "failed")
-        restored: set[str] = set()
-        for fit in supervisor.fits if cut_short or not is_sound else ():
+        for fit in () if has_models else supervisor.fits:
             if fit.parcel:
-                restored |= self._mirror.restore(fit.parcel)
+                saved |= self._mirror.restore(fit.parcel)
                 if fit.panel.epochs:
                     epoch = fit.panel.epochs[-1].epoch + 1
                     self._say(
                         f"The session has the model {fit.panel.fit.model} as of epoch {epoch}."
                     )
         if not is_sound:
-            lost = cell_names.assigns - restored - {RESULT}
+            lost = cell_names.assigns - saved
             if supervisor.finished:
                 lost &= set.union(*(done.assigned for done in supervisor.finished.values()))
             self.stop("The workers were stopped, and restart with the next cell.", lost)

@@ -42,30 +42,32 @@ def shard(
     label: Any = None,
     batch_size: int | None = None,
     shuffle: bool | None = None,
+    convert: Convert | None = None,
 ) -> Shard:
+    """`convert` takes the place of `features` and `label`, for columns that need more work."""
     if batch_size is not None:
         sources.check_batch_size(batch_size)
     if isinstance(data, (str, os.PathLike)):
         import ray.data
 
         data = ray.data.read_parquet(os.fspath(data)) if rank.is_chief else sources.OnChief()
-    by_name = features is not None or _are_names(label)
+    by_name = convert is not None or features is not None or _are_names(label)
+    convert = convert or _selector(features, label)
     source: sources.Source
     if sources.is_tf_dataset(data):
         data = data if batch_size is None else data.batch(batch_size)
-        convert = _selector(features, label) if by_name else None
-        source, batch_size = sources.Pipeline(data, convert), None
+        source, batch_size = sources.Pipeline(data, convert if by_name else None), None
     elif sources.is_ray_dataset(data) or sources.is_table(data) or by_name:
         if label is not None and not _are_names(label):
             raise DataError("For a table, give label= the name of a column.")
-        source = table_source(data, _selector(features, label))
+        source = _table_source(data, convert)
     else:
         whole = data if isinstance(data, tuple) else (data,)
         source = sources.source_of(*whole) if label is None else sources.source_of(data, label)
     return Shard(rank, source, batch_size, shuffle)
 
 
-def table_source(data: Any, convert: Convert) -> sources.Source:
+def _table_source(data: Any, convert: Convert) -> sources.Source:
     if sources.is_ray_dataset(data):
         return sources.RayRows(data, convert)
     return sources.Arrays(convert(sources.columns_of(data)))

@@ -62,7 +62,8 @@ class StallWatch:
         if late:
             text = f"{self._where(late, now)}; {waits} for it"
         elif self._finished:
-            text = f"{self._where(waiting, now)}, and {name_ranks([*self._finished])} finished the cell"
+            finished = name_ranks([*self._finished])
+            text = f"{self._where(waiting, now)}, and {finished} finished the cell"
         elif all(self.statuses[rank].blocked == "graph" for rank in waiting):
             return None  # Perhaps just a long step.
         else:

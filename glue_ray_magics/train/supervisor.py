@@ -17,7 +17,7 @@ from glue_ray_magics.train.panel import Panel
 from glue_ray_magics.train.screen import RankOutput, Screen
 from glue_ray_magics.train.stalls import StallWatch
 
-# After one rank fails: how long the others get to fail alike, to stop, and to prove the group sound.
+# After one rank fails: how long the others get to fail alike, to stop, and to prove sound.
 _ALIKE_SECONDS = 0.5
 _STOP_SECONDS = 3.0
 _PROBE_SECONDS = 3.0

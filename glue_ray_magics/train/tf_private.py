@@ -9,7 +9,6 @@ import contextlib
 import functools
 import importlib
 import pickle
-import sys
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -101,6 +100,13 @@ def _patch_on_read_variables() -> None:
     cls._get_cross_replica = read
 
 
+def let_mirrored_variables_be_numbers() -> None:
+    """`float(optimizer.learning_rate)` works in one process, so it should in a group too."""
+    cls = importlib.import_module("tensorflow.python.distribute.values").DistributedVariable
+    cls.__int__ = lambda variable: int(variable.numpy())
+    cls.__float__ = lambda variable: float(variable.numpy())
+
+
 def build_for_step(model: Any, batch: Any) -> None:
     """Keras 3 wants the model, its metrics and its optimizer built before a step is traced."""
     if hasattr(model, "_symbolic_build"):
@@ -163,7 +169,3 @@ def is_in_graph(filenames: list[str]) -> bool:
     return len(filenames) > 3 and (
         filenames[-1].endswith("eager/execute.py") and "function" in "".join(filenames[-5:])
     )
-
-
-def keras_3_is_loaded() -> bool:
-    return str(getattr(sys.modules.get("keras"), "__version__", "")).startswith("3.")

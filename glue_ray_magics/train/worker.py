@@ -13,7 +13,6 @@ import json
 import linecache
 import os
 import queue
-import socket
 import sys
 import threading
 import traceback
@@ -22,10 +21,10 @@ from concurrent.futures import Future
 from typing import Any, Callable
 
 from glue_ray_magics.link.errors import GlueRayError
-from glue_ray_magics.train import capture, keras_mix, tf_private
+from glue_ray_magics.train import capture, keras_mix, ports, tf_private
 from glue_ray_magics.train.errors import TrainingError
 from glue_ray_magics.train.files import SessionFiles
-from glue_ray_magics.train.messages import Cell, Failure, Finished, Returns, Status
+from glue_ray_magics.train.messages import Cell, Failure, Finished, Notice, Returns, Status
 from glue_ray_magics.train.placement import Seat
 from glue_ray_magics.train.rank import Rank
 from glue_ray_magics.train.shards import shard
@@ -55,10 +54,8 @@ class Worker:
         self._has_tensorflow = importlib.util.find_spec("tensorflow") is not None
         if self._has_tensorflow:
             self._submit(lambda: importlib.import_module("tensorflow")).result()
-        host = self._seat.node.host
-        with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
-            probe.bind((host, 0))
-            return probe.getsockname()[1], os.getpid()
+        self._port = ports.free_port(self._seat.node.host)
+        return self._port, os.getpid()
 
     def join(self, index: int, workers: list[Any], addresses: list[str]) -> None:
         self._rank = Rank(index, [worker.deliver.remote for worker in workers])
@@ -74,6 +71,12 @@ class Worker:
 
         capture.quieten_frameworks()
         self._rank.strategy = steps.make_strategy(self._seat.gpus)
+        if self._seat.node.host == "127.0.0.1" and not ports.keep_to_loopback(self._port):
+            warning = (
+                f"TensorFlow listens on port {self._port} of every network interface, without "
+                "authentication, and this system would not let it be closed. Use a firewall."
+            )
+            self._rank.outbox.send(Notice(warning))
         keras_patch.install(self._rank, self._workspace, self._files)
 
     def ping(self) -> None:

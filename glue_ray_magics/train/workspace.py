@@ -84,10 +84,15 @@ class Workspace:
                 importlib.import_module(module)
         if self._reports:
             read: dict[str, Any] = {}
-            for name in (cell.reads & self.namespace.keys()) - self._fingerprints.keys():
+            for name in self._wanted(cell.reads) - self._fingerprints.keys():
                 with contextlib.suppress(Exception):
                     packed = self.packer.pack(self.namespace[name], read)
                     self._fingerprints[name] = packed.fingerprint()
+
+    def _wanted(self, touched: set[str]) -> set[str]:
+        """Those of these names that would go back to the session if they changed."""
+        wanted = self._cell.bring_back
+        return (touched if wanted is None else touched & wanted) & self.namespace.keys()
 
     def execute(self) -> None:
         cell = self._cell
@@ -112,9 +117,9 @@ class Workspace:
         """What the cell assigned or changed; without `with_state`, no model or variable."""
         cell, assigned, returns = self._cell, self.assigned(), Returns()
         returns.deleted = sorted(self._before.keys() - self.namespace.keys() - names.RESERVED)
-        candidates = assigned | (cell.reads & self.namespace.keys())
+        candidates = self._wanted(assigned | cell.reads)
         read: dict[str, Any] = {}
-        for name in sorted(candidates if cell.bring_back is None else candidates & cell.bring_back):
+        for name in sorted(candidates):
             value, before = self.namespace[name], self._fingerprints.pop(name, None)
             try:
                 packed = self.packer.pack(value, read)

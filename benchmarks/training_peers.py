@@ -1,0 +1,112 @@
+"""The models and the rivals in the training benchmark. The session runs this file as a cell."""
+
+import json
+import os
+import socket
+import time
+
+import numpy as np
+import ray
+import tensorflow as tf
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+BATCH = 128  # 64 rows on each of two workers
+EPOCHS = 3
+
+
+def digits(rows=6400):
+    """Images of MNIST's size, in ten classes that can be learnt."""
+    random = np.random.default_rng(0)
+    labels = random.integers(10, size=rows)
+    images = 0.1 * random.random((10, 28, 28, 1))[labels] + 0.9 * random.random((rows, 28, 28, 1))
+    return images.astype("float32"), labels
+
+
+def tutorial_network():
+    """The network of TensorFlow's tutorial on distributed Keras, always with the same weights."""
+    tf.keras.utils.set_random_seed(0)
+    layers = tf.keras.layers
+    model = tf.keras.Sequential(
+        [
+            tf.keras.Input((28, 28, 1)),
+            layers.Conv2D(32, 3, activation="relu"),
+            layers.MaxPooling2D(),
+            layers.Flatten(),
+            layers.Dense(64, activation="relu"),
+            layers.Dense(10),
+        ]
+    )
+    loss = tf.keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    model.compile("adam", loss, metrics=["accuracy"])
+    return model
+
+
+def timed_fit(model, x, y, batch_size):
+    """Rows per second after the first epoch, which is spent tracing; and each epoch's loss."""
+    ends = []
+    clock = tf.keras.callbacks.LambdaCallback(
+        on_epoch_end=lambda *_: ends.append(time.perf_counter())
+    )
+    history = model.fit(x, y, batch_size, EPOCHS, verbose=0, callbacks=[clock], shuffle=False)
+    return len(x) * (EPOCHS - 1) / (ends[-1] - ends[0]), history.history["loss"]
+
+
+def short_training(x, y):
+    model = tf.keras.Sequential([tf.keras.layers.Dense(16, "relu"), tf.keras.layers.Dense(1)])
+    model.compile("adam", "mse")
+    model.fit(x, y, batch_size=BATCH, epochs=5, verbose=0)
+    return model
+
+
+def through_ray_train(x, y):
+    from ray.train import ScalingConfig
+    from ray.train.tensorflow import TensorflowTrainer
+
+    def loop():
+        with tf.distribute.MultiWorkerMirroredStrategy().scope():
+            short_training(x, y)
+
+    scaling = ScalingConfig(num_workers=2, placement_strategy="SPREAD")
+    TensorflowTrainer(loop, scaling_config=scaling).fit()
+
+
+class Rival:
+    """A worker with stock Keras, and the threads that a `%%distributed` worker has."""
+
+    def address(self):
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            return f"127.0.0.1:{probe.getsockname()[1]}"
+
+    def join(self, index, addresses):
+        task = {"type": "worker", "index": index}
+        os.environ["TF_CONFIG"] = json.dumps({"cluster": {"worker": addresses}, "task": task})
+        self.strategy = tf.distribute.MultiWorkerMirroredStrategy()
+
+    def fit_together(self):
+        with self.strategy.scope():
+            return timed_fit(tutorial_network(), *digits(), BATCH)
+
+    def fit_alone(self, index):
+        x, y = digits()
+        return timed_fit(tutorial_network(), x[index::2], y[index::2], BATCH // 2)
+
+
+def start_rivals(together):
+    nodes = [node["NodeID"] for node in ray.nodes() if node["Alive"]]
+    places = [NodeAffinitySchedulingStrategy(node, soft=False) for node in nodes]
+    actor = ray.remote(Rival)
+    rivals = [actor.options(num_cpus=0, scheduling_strategy=place).remote() for place in places]
+    addresses = ray.get([rival.address.remote() for rival in rivals])
+    if together:
+        ray.get([rival.join.remote(index, addresses) for index, rival in enumerate(rivals)])
+    return rivals
+
+
+def stock_fit(rivals):
+    return ray.get([rival.fit_together.remote() for rival in rivals])[0]
+
+
+def silent_fit(rivals):
+    results = ray.get([rival.fit_alone.remote(index) for index, rival in enumerate(rivals)])
+    return sum(speed for speed, _ in results)

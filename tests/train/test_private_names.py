@@ -1,0 +1,91 @@
+"""Private names of Keras and TensorFlow whose loss would not raise by itself. No Ray.
+
+The rest are called outright, so the tests of models and of training fail when one moves.
+"""
+
+import importlib
+import inspect
+
+import keras as keras3
+import numpy as np
+import pytest
+import tensorflow as tf
+import tf_keras
+
+from glue_ray_magics.link import keras_private
+from glue_ray_magics.train import steps, tf_private
+
+
+@pytest.fixture(scope="module")
+def models():
+    made = []
+    for keras in (tf_keras, keras3):
+        inputs = keras.Input((1,))
+        model = keras.Model(inputs, keras.layers.Dense(1)(inputs))
+        model.compile("adam", "mse")
+        model.fit(np.ones((2, 1)), np.ones(2), validation_split=0.5, verbose=0)
+        made.append(model)
+    return made
+
+
+def test_the_attributes_that_stay_behind_exist(models):
+    objects = [
+        *(part for model in models for part in (model, model.optimizer, *model.metrics)),
+        tf_keras.Sequential(),
+        tf_keras.layers.Normalization(),
+    ]
+    present = {name for obj in objects for name in vars(obj)}
+    listed = {*keras_private._FRESH, *keras_private._CALLS, *keras_private._REBUILT}
+    # The last two exist only while a fit runs.
+    assert listed - present <= {
+        keras_private.STEP_CACHE,
+        "_eval_data_handler",
+        "_eval_epoch_iterator",
+    }
+    assert "_eval_epoch_iterator" in inspect.getsource(inspect.unwrap(keras3.Model.fit))
+    assert "_eval_data_handler" in inspect.getsource(tf_keras.Model)
+    assert set(keras_private._GRAPH_2) <= vars(models[0]).keys()
+    assert set(keras_private._GRAPH_3) <= vars(models[1]).keys()
+    assert vars(models[1])["_tracker"].stored_ids
+
+
+def test_what_compile_leaves_is_found(models):
+    for model in models:
+        tf_private.check_compiled(model, "fit")
+        assert tf_private.compiled_loss(model) is not None
+    assert tf_private.train_counter(models[0]) is not None
+    assert hasattr(models[1], "_symbolic_build")
+
+
+def test_a_layer_trains_as_it_was_compiled(models):
+    layer = models[0].layers[-1]
+    layer.trainable = False
+    with tf_private.trainable_as_compiled(models[0]):
+        assert layer.trainable_weights
+    assert not layer.trainable_weights
+    layer.trainable = True
+
+
+def test_gradients_enter_where_we_wait_for_them():
+    for keras in (tf_keras, keras3):
+        assert all(hasattr(cls, name) for cls, name in tf_private.gradient_entry_points(keras))
+    assert hasattr(keras3.optimizers.Optimizer, tf_private.KERAS_3_ALL_REDUCE)
+
+
+def test_a_pipeline_sharded_by_hand_is_recognised():
+    rows = tf.data.Dataset.range(4)
+    assert tf_private.is_sharded_by_hand(rows.shard(2, 0).batch(2))
+    assert not tf_private.is_sharded_by_hand(rows.batch(2))
+
+
+def test_the_files_that_tell_where_a_rank_waits():
+    def file_of(module):
+        return importlib.import_module(f"tensorflow.python.{module}").__file__
+
+    assert tf_private.is_in_collective([file_of("ops.gen_collective_ops")])
+    in_function = [file_of("eager.polymorphic_function.atomic_function")] * 3
+    assert tf_private.is_in_graph([*in_function, file_of("eager.execute")])
+
+
+def test_nccl_is_chosen_for_gpus():
+    assert (steps.communication_for(1).name, steps.communication_for(0).name) == ("NCCL", "RING")

@@ -1,0 +1,78 @@
+"""Sharing rows out, among ranks that are threads here."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from glue_ray_magics.train import sources
+from glue_ray_magics.train.feed import Feed
+from glue_ray_magics.train.rank import Rank
+
+
+def run_epochs(source_for, size, batch_size, shuffle=False, limit=None):
+    """For two epochs, the rows of each step, in rank order."""
+    ranks = []
+    peers = [lambda key, value, to=to: ranks[to].mailbox.put(key, value) for to in range(size)]
+    ranks += [Rank(index, peers) for index in range(size)]
+
+    def read(rank):
+        with Feed(rank, source_for(rank.index), batch_size, shuffle, "fit", limit) as feed:
+            return [list(feed.epoch()) for _ in range(2)]
+
+    def rows(steps):
+        parts = [step.parts[0][0].tolist() for step in steps]
+        assert all(step.counts == list(map(len, parts)) for step in steps)
+        assert all(step.layout == steps[0].layout for step in steps)
+        return [row for part in parts for row in part]
+
+    with ThreadPoolExecutor(size) as pool:
+        views = list(pool.map(read, ranks))
+    return [[rows(steps) for steps in zip(*epoch, strict=True)] for epoch in zip(*views)]
+
+
+def flat(epoch):
+    return [row for step in epoch for row in step]
+
+
+class Blocks(sources.RayRows):
+    def _blocks(self):
+        return iter(self._dataset)
+
+
+sizes = st.lists(st.integers(0, 40), min_size=1, max_size=4)
+
+
+@settings(max_examples=40)
+@given(sizes, st.integers(1, 4), st.integers(1, 50), st.booleans(), st.booleans())
+def test_each_row_comes_once_in_full_batches(blocks, size, batch_size, shuffle, streamed):
+    ids = np.arange(sum(blocks))
+    parts = [(part,) for part in np.split(ids, np.cumsum(blocks)[:-1])]
+    source = Blocks(parts, None) if streamed else sources.Arrays((ids,))
+    for epoch in run_epochs(lambda _: source, size, batch_size, shuffle):
+        assert (sorted if shuffle else list)(flat(epoch)) == ids.tolist()
+        assert all(len(step) == batch_size for step in epoch[:-1])
+
+
+@settings(max_examples=40)
+@given(sizes, st.integers(1, 50), st.booleans())
+def test_so_do_the_rows_of_unequal_and_empty_shards(shards, batch_size, shuffle):
+    ids = np.arange(sum(shards))
+    parts = np.split(ids, np.cumsum(shards)[:-1])
+    for epoch in run_epochs(lambda i: sources.Arrays((parts[i],)), len(parts), batch_size, shuffle):
+        assert sorted(flat(epoch)) == ids.tolist()
+
+
+def test_a_stream_is_shuffled_within_its_window(monkeypatch):
+    monkeypatch.setattr(sources, "WINDOW_BYTES", 800)
+    source = Blocks([(part,) for part in np.split(np.arange(1000), 20)], None)
+    rows = flat(run_epochs(lambda _: source, 2, 7, shuffle=True)[0])
+    assert rows != sorted(rows) == list(range(1000))
+    assert max(rows[:90]) < 100
+
+
+def test_an_epoch_with_a_limit_goes_on_where_the_last_stopped():
+    source = sources.Arrays((np.arange(10),))
+    assert run_epochs(lambda _: source, 2, 3, limit=1) == [[[0, 1, 2]], [[3, 4, 5]]]
+    assert list(map(flat, run_epochs(lambda _: source, 2, 5, limit=2))) == [list(range(10))] * 2
