@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dis
 import inspect
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -50,7 +51,9 @@ def _steps(code: Any) -> Iterator[tuple[str, Any]]:
             verbs = [word for word in name.split("_") if word in ("LOAD", "STORE")]
             yield from zip(verbs, value if isinstance(value, tuple) else [value])
         elif name in ("LOAD_ATTR", "LOAD_METHOD"):
-            yield "ATTRIBUTE", value
+            # From Python 3.12 the two are one instruction, whose lowest bit tells them apart.
+            fused = sys.version_info >= (3, 12) and (instruction.arg or 0) & 1
+            yield "ATTRIBUTE", f"{value}()" if name == "LOAD_METHOD" or fused else value
         elif name == "BINARY_SUBSCR" or (name == "BINARY_OP" and instruction.argrepr == "[]"):
             yield "INDEX", None
         else:
@@ -74,4 +77,6 @@ def _uses_as_dataframe(steps: list[tuple[str, Any]], batch: str) -> bool:
 
 
 def _only_on(attribute: str, old: type, todays: type) -> bool:
-    return hasattr(old, attribute) and not hasattr(todays, attribute)
+    name = attribute.removesuffix("()")
+    # A dict has `values` too, but as a method.
+    return hasattr(old, name) and (attribute == "values" or not hasattr(todays, name))

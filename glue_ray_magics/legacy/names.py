@@ -406,7 +406,7 @@ TODAYS_MEANING = [
     ),
     (
         "The order of rows",
-        "Kept.",
+        "Kept in Ray 2.0.",
         "Not promised, except in `BatchPredictor` and pipelines. Set "
         "`DataContext.get_current().execution_options.preserve_order = True`.",
     ),

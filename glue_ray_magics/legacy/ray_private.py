@@ -155,7 +155,7 @@ class V1Trainer:
         return executor
 
     def training_loop(self) -> None:
-        self._rejoin_placement_group: Callable[[], None] = lambda: None
+        self._rejoin_placement_group = lambda: None
         try:
             super().training_loop()  # type: ignore[misc]
         finally:

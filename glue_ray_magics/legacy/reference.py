@@ -30,7 +30,7 @@ def page() -> str:
     blocks += [
         "## Calls that keep today's meaning",
         "Nothing in these calls shows which Ray they were written for.",
-        _table(("Call", "Ray 2.4", "Today"), TODAYS_MEANING),
+        _table(("Call", "Then", "Today"), TODAYS_MEANING),
         "## Not provided",
         "Using one of these raises an error that names its replacement.",
         _table(("Old", "Today"), [(_label(row), row.today) for row in TABLE if row.removed]),

@@ -54,6 +54,7 @@ def other_argument_is_a_frame(batch, lookup):
         Actor,
         Actor().__call__,
         lambda df: df.drop("target", axis=1),
+        lambda df: df.values.sum(),
         lambda df: df["text"].str.lower(),
     ],
 )
@@ -70,6 +71,8 @@ def test_functions_that_need_a_dataframe(function):
         lambda batch: batch,
         lambda batch: {name: column.mean() for name, column in batch.items()},
         lambda batch: {"a": batch["a"].astype(float), "b": batch.pop("b")},
+        lambda batch: {"sum": sum(batch.values())},
+        lambda batch: {"sum": np.add(*batch.values())},
         lambda: None,
         dict,
         len,

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from glue_ray_magics import migrate
-from glue_ray_magics.notebook.cell_checks import CellChecker
+from glue_ray_magics.migrate_checks import CellChecker
 
 GLUE_METADATA = {
     "kernelspec": {"display_name": "Glue PySpark", "language": "python", "name": "glue_pyspark"},
