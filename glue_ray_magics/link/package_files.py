@@ -21,6 +21,7 @@ _LOCAL = re.compile(
     r"(?P<path>/.*?)(?P<extras>\[[\w\s,.-]*\])?"
 )
 _SENT = re.compile(r"sent:(?P<digest>[0-9a-f]+):(?P<parts>\d+):(?P<name>[^/]+)/(?P<extras>.*)")
+_DISTRIBUTION = re.compile(r"(?P<name>.+?)-(?P<version>\d[^-]*)(-.+\.whl|\.tar\.gz)")
 _NOT_SOURCE = {".git", ".hg", ".tox", ".ipynb_checkpoints", "__pycache__", "node_modules"}
 
 
@@ -61,6 +62,26 @@ def fetch_file(requirement: str, get_part: Callable[[str, int], bytes | None], f
                 raise PackageError(f"The cluster no longer holds {path.name}. Start a new session.")
             file.write(part)
     return f"{path}{sent['extras']}"
+
+
+def name_found_wheels(arguments: list[str]) -> list[str]:
+    """pip's arguments, with files in place of the pins that a local `--find-links` folder serves."""
+    files: dict[str, list[Path]] = {}
+    others = []
+    for word in arguments:
+        option, _, place = word.partition("=")
+        folder = Path(unquote(place[len("file://") :]) if place.startswith("file://") else place)
+        if option != "--find-links" or not folder.is_dir():
+            others.append(word)
+            continue
+        for path in folder.absolute().iterdir():
+            if named := _DISTRIBUTION.fullmatch(path.name):
+                pin = f"{re.sub(r'[-_.]+', '-', named['name']).lower()}=={named['version']}"
+                files.setdefault(pin, []).append(path)
+    # An installer must choose among several files of one version, and needs the folder for that.
+    if any(len(files.get(word, ())) > 1 for word in others):
+        return arguments
+    return [str(files[word][0]) if word in files else word for word in others]
 
 
 def _zipped(folder: Path) -> IO[bytes]:

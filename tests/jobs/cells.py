@@ -6,19 +6,11 @@ import subprocess
 import sys
 
 from tests.support.notebook import Notebook, kernel_environment
-
-ON_EACH_NODE = """
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
-
-def on_each_node(expression):
-    task = ray.remote(lambda: eval(expression))
-    nodes = [NodeAffinitySchedulingStrategy(each["NodeID"], False) for each in ray.nodes()]
-    return ray.get([task.options(scheduling_strategy=node).remote() for node in nodes])
-"""
+from tests.support.session_files import ON_EVERY_NODE
 
 
 def on_each_node(notebook, expression):
-    return notebook.evaluate(f"on_each_node({expression!r})", ON_EACH_NODE)
+    return notebook.evaluate(f"on_every_node(lambda: {expression})", ON_EVERY_NODE)
 
 
 def session_id(notebook):
@@ -40,5 +32,10 @@ def glue_ray(variables, *arguments):
 def stopping_notebook(folder, variables, **options):
     """A notebook whose session is over by the time the next test begins."""
     with Notebook(folder, variables, **options) as notebook:
-        yield notebook
-        notebook.run("%stop_session")
+        try:
+            yield notebook
+        except BaseException:
+            notebook.interrupt()
+            raise
+        finally:
+            notebook.execute("%stop_session", 60)

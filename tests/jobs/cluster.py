@@ -155,7 +155,7 @@ class Cluster:
 
     def assert_clean(self):
         with contextlib.suppress(AssertionError):
-            wait_until(lambda: not self.leftovers(), 40)
+            wait_until(lambda: not self.leftovers(), 30)
         assert self.leftovers() == []
         assert self.keys() == []
 

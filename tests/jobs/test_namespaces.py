@@ -8,8 +8,10 @@ import nbformat
 import pytest
 
 from tests.jobs import namespaces
-from tests.jobs.cluster import Cluster
+from tests.jobs.cluster import ROOT, Cluster
+from tests.packages.index import build_wheel
 from tests.support.notebook import cell_text, kernel_environment, write_notebook
+from tests.support.session_files import ON_EVERY_NODE
 
 pytestmark = [
     pytest.mark.full,
@@ -32,11 +34,19 @@ one, unshared = ScalingConfig(num_workers=1), RunConfig(storage_path="/tmp/unsha
 DataParallelTrainer(lambda: print("working"), scaling_config=one, run_config=unshared).fit();
 """
 
+SEND_A_FOLDER_AND_INSTALL_FROM_IT = [
+    "%working_dir project",
+    "%pip install --no-index -f wheels seasoning",
+    ON_EVERY_NODE + "on_every_node(lambda: (__import__('seasoning').VERSION, open('rows').read()))",
+]
+
 
 @pytest.fixture(scope="module")
 def execute(tmp_path_factory):
     """Runs cells on the notebook's machine, and returns what each one showed."""
     folder = tmp_path_factory.mktemp("machines")
+    build_wheel(folder / "project/wheels", "seasoning", "1.0")
+    (folder / "project/rows").write_text("a,b")
     cluster = Cluster(folder)
     with (
         namespaces.three_machines(cluster.port) as (notebook, head, node),
@@ -82,3 +92,25 @@ print("trained on", result.metrics["node_ip"])
     assert "do not share" not in shown[-3]
     assert "model" in shown[-2]
     assert f"trained on {namespaces.NODE}" in shown[-2]
+
+
+def test_the_distributed_example_runs_and_its_model_comes_back(execute):
+    *example, stop = code_of(ROOT / "example_notebooks/distributed.ipynb")
+    shown = execute(
+        [
+            *example,
+            "%%distributed\nprint('trains on', ray.util.get_node_ip_address())",
+            "expected = model.predict(x[:50], verbose=0)",
+            "%pull model x expected",
+            "%%local\nprint(abs(model.predict(x[:50], verbose=0) - expected).max() < 1e-5)",
+            TODAYS_TRAINER,
+            *SEND_A_FOLDER_AND_INSTALL_FROM_IT,
+            stop,
+        ]
+    )
+    addresses, _, _, same_predictions, trained, _, _, installed = shown[len(example) : -1]
+    assert f"trains on {namespaces.HEAD}" in addresses
+    assert f"trains on {namespaces.NODE}" in addresses
+    assert "True" in same_predictions.split()
+    assert "/tmp/unshared, which the cluster's other nodes do not share" in trained
+    assert installed.strip() == "[('1.0', 'a,b'), ('1.0', 'a,b')]"

@@ -10,8 +10,9 @@ import pytest
 
 from tests.jobs.cells import on_each_node
 from tests.jobs.cluster import OLD_PYTHON, OLD_WHEELS, ROOT, stock_cluster
-from tests.jobs.wheels import make_wheel
+from tests.packages.index import build_wheel
 from tests.support.notebook import Notebook
+from tests.support.session_files import check_pip, check_working_dir
 
 pytestmark = [
     pytest.mark.full,
@@ -57,7 +58,7 @@ def old(cluster, kernel_without_ray, tmp_path_factory):
     with Notebook(folder, cluster.variables, kernel_name=kernel_without_ray) as notebook:
         notebook.without_an_index = notebook.fail("print(1)")
         notebook.run("%%configure\n" + json.dumps({"--PIP_FIND_LINKS": str(OLD_WHEELS)}))
-        wheel = make_wheel(folder, "sent")
+        wheel = build_wheel(folder, "sent", "1.0")
         notebook.run(f"%min_workers 2\n%additional_python_modules matplotlib,{wheel}\nimport sys")
         yield notebook
         notebook.run("%stop_session")
@@ -102,10 +103,13 @@ def test_push_and_pull(old):
     assert old.run("%%local\ndoubled.equals(frame * 2)").value == "True"
 
 
-def test_packages_reach_both_nodes(old):
-    old.run(f"%pip install {make_wheel(old.cwd, 'later')}")
-    for name in ("sent", "later"):
-        assert len(set(on_each_node(old, f"__import__({name!r}).__file__"))) == 2
+def test_packages_reach_both_nodes(old, tmp_path):
+    assert len(set(on_each_node(old, "__import__('sent').__file__"))) == 2
+    check_pip(old, tmp_path)
+
+
+def test_the_working_folder_reaches_both_nodes(old, tmp_path):
+    check_working_dir(old, tmp_path)
 
 
 def test_status(old):

@@ -5,7 +5,7 @@ import pytest
 
 from glue_ray_magics.backends.jobs.source import source_archive
 from glue_ray_magics.link.errors import PackageError
-from glue_ray_magics.link.package_files import fetch_file, send_file
+from glue_ray_magics.link.package_files import fetch_file, name_found_wheels, send_file
 
 
 def carry(requirement, folder):
@@ -50,3 +50,13 @@ def test_a_missing_file_is_named(tmp_path):
 
 def test_our_own_source_fits_through_a_proxy_that_takes_a_megabyte():
     assert len(source_archive()) < 900_000
+
+
+def test_wheels_from_a_folder_on_the_head_are_named_so_that_they_get_sent(tmp_path):
+    wheel = tmp_path / "My_Kit-1.0-py3-none-any.whl"
+    for path in (wheel, tmp_path / "My_Kit-2.0-py3-none-any.whl"):
+        path.touch()
+    arguments = ["my-kit==1.0", "other==3", f"--find-links={tmp_path}", "--no-deps"]
+    assert name_found_wheels(arguments) == [str(wheel), "other==3", "--no-deps"]
+    (tmp_path / "My_Kit-1.0-cp39-abi3-linux_x86_64.whl").touch()
+    assert name_found_wheels(arguments) == arguments

@@ -17,7 +17,7 @@ from tests.jobs.certificates import make_certificate
 from tests.jobs.cluster import free_port, stock_cluster
 from tests.jobs.nginx import NGINX, nginx_before
 from tests.jobs.proxy import Proxy
-from tests.jobs.wheels import make_wheel, private_index
+from tests.packages.index import Index, build_wheel
 from tests.support.notebook import Notebook, wait_until
 
 COUNT_UNTIL_TOLD = """
@@ -35,6 +35,15 @@ for number in itertools.count():
 def cluster(tmp_path_factory):
     with stock_cluster(tmp_path_factory.mktemp("cluster")) as cluster:
         yield cluster
+
+
+@pytest.fixture(autouse=True)
+def _no_session_outlives_its_test(cluster):
+    yield
+    with contextlib.suppress(OSError):  # the last test ends the cluster
+        for job in cluster.jobs():
+            if job["status"] == "RUNNING":
+                glue_ray(cluster.variables, "stop", job["metadata"]["glue-ray-session"])
 
 
 @pytest.fixture
@@ -242,19 +251,21 @@ def warning(path):
 def test_packages_reach_every_node_and_secrets_reach_no_log(cluster, tmp_path):
     """It adds a node to the cluster, so it comes late."""
     marker, typed, password = (secrets.token_hex(8) for _ in range(3))
-    index = tmp_path / "index"
+    index = Index(tmp_path / "index")
+    index.credentials = f"user:{password}"
+    url = index.url.replace("//", f"//{index.credentials}@")
     for name in ("indexed", "later"):
-        make_wheel(index / name, name)
+        index.add(name, "1.0")
     outputs = []
-    with private_index(index, password) as url, Notebook(tmp_path, cluster.variables) as notebook:
+    with contextlib.closing(index), stopping_notebook(tmp_path, cluster.variables) as notebook:
         outputs.append(notebook.run("%%configure\n" + json.dumps({"--PIP_INDEX_URL": url})))
-        wheel = make_wheel(tmp_path / "dist", "sent")
+        wheel = build_wheel(tmp_path / "dist", "sent", "1.0")
         outputs.append(notebook.run(f"%additional_python_modules indexed,{wheel}\nimport indexed"))
         wheel.unlink()
         outputs.append(notebook.run("%pip install later"))
 
         # The late node must get the head's version, though the index now has a newer one.
-        make_wheel(index / "indexed", "indexed", "2.0")
+        index.add("indexed", "2.0")
         cluster.add_node()
         notebook.run("import time\nwhile len(ray.nodes()) < 3: time.sleep(0.1)")
         modules = "[__import__(name) for name in ('indexed', 'sent', 'later')]"

@@ -5,14 +5,17 @@ from __future__ import annotations
 import os
 from typing import TYPE_CHECKING
 
+import ray
+
 from glue_ray_magics.cluster import pip_magic
 from glue_ray_magics.cluster.job import storage_warning
 from glue_ray_magics.cluster.job.node_folder import STEPS_NEEDED
 from glue_ray_magics.cluster.job.nodes import bring_packages
 from glue_ray_magics.cluster.job.ray_private import Store
 from glue_ray_magics.cluster.job.recipe import Shelf
+from glue_ray_magics.cluster.ray_connection import extend_runtime_env
 from glue_ray_magics.link.dashboard import Names
-from glue_ray_magics.link.package_files import send_file
+from glue_ray_magics.link.package_files import name_found_wheels, send_file
 from glue_ray_magics.link.spec import SessionSpec
 
 if TYPE_CHECKING:
@@ -23,16 +26,14 @@ def install(shell: InteractiveShell, spec: SessionSpec) -> None:
     names, address = Names.of(spec.session_id), os.environ["RAY_ADDRESS"]
 
     def install_on_other_nodes(arguments: list[str]) -> None:
-        import ray
-
-        from glue_ray_magics.cluster.ray_connection import extend_runtime_env
-
         shelf = Shelf(Store(address), names)
         recipe = shelf.recipe()
         assert recipe
         recipe.installs.append(
             {
-                "arguments": [send_file(each, shelf.put_part) for each in arguments],
+                "arguments": [
+                    send_file(each, shelf.put_part) for each in name_found_wheels(arguments)
+                ],
                 # A cell may have named an index with %env.
                 "variables": {
                     name: value
@@ -49,3 +50,5 @@ def install(shell: InteractiveShell, spec: SessionSpec) -> None:
 
     pip_magic.register(shell, install_on_other_nodes)
     storage_warning.install()
+    # From here on, a task's own py_modules are added to ours instead of replacing them.
+    extend_runtime_env({})

@@ -46,14 +46,18 @@ def wait_for_steps(prefix: str, steps: int, seconds: float = float("inf")) -> di
 
 
 def _join_session(prefix: str, steps: int) -> None:
-    status = wait_for_steps(prefix, steps)
-    if status.get("error") and status["steps"] == steps:
-        print(f"This node lacks the session's packages. {status['error']}", file=sys.stderr)
-    is_worker = any(word.endswith("default_worker.py") for word in sys.argv[:1])
-    if is_worker:  # its own children inherit them, or were meant not to
+    folder = NodeFolder(prefix)
+    if any(word.endswith("default_worker.py") for word in sys.argv[:1]):
+        status = wait_for_steps(prefix, steps)
+        if status.get("error") and status["steps"] == steps:
+            print(f"This node lacks the session's packages. {status['error']}", file=sys.stderr)
         os.environ.update(status.get("variables", {}))
+    elif os.path.isdir(folder.layer_site):
+        status = folder.status()
+    else:
+        return  # a task has started another version of Python
 
-    paths = status.get("paths") or [NodeFolder(prefix).layer_site]
+    paths = status.get("paths") or [folder.layer_site]
     installed = (n for n, entry in enumerate(sys.path) if entry.endswith("-packages"))
     # A task that brought an environment of its own keeps that in front.
     ours_first = status.get("base", sys.prefix) == sys.prefix
