@@ -28,7 +28,7 @@ FORMAT = 1
 
 
 def is_keras_model(value: object) -> bool:
-    return "Model" in keras_private.ancestry(type(value))
+    return "Model" in keras_private.ancestry(value)
 
 
 def import_keras(major: int) -> Any:

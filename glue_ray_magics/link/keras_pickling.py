@@ -25,6 +25,15 @@ try:
 except ImportError:  # A cluster's workers may have only Ray's copy.
     cloudpickle = importlib.import_module("ray.cloudpickle")
 
+__all__ = [
+    "KerasPickler",
+    "Registry",
+    "SymbolicTensorError",
+    "cloudpickle",
+    "local_value",
+    "unpickling",
+]
+
 
 class Registry:
     """Which object of this process each token stands for. It keeps none of them alive."""
@@ -66,7 +75,7 @@ class KerasPickler(cloudpickle.CloudPickler):  # type: ignore[misc]
     def reducer_override(self, obj: Any) -> Any:
         if type(obj) is weakref.WeakKeyDictionary:
             return weakref.WeakKeyDictionary, (dict(obj),)
-        if keras_private.ancestry(type(obj)):
+        if keras_private.ancestry(obj):
             recipe = self._reduce_framework_object(obj)
             if recipe is not NotImplemented:
                 return recipe

@@ -103,9 +103,14 @@ def _package(cls: type) -> str:
     return str(getattr(cls, "__module__", "")).partition(".")[0]
 
 
+def ancestry(value: object) -> frozenset[str]:
+    """The names of the Keras and TensorFlow classes that `value` is an instance of."""
+    cls: Any = type(value)
+    return _ancestry(cls)
+
+
 @functools.lru_cache(maxsize=4096)
-def ancestry(cls: type) -> frozenset[str]:
-    """The names of the Keras and TensorFlow classes that `cls` descends from."""
+def _ancestry(cls: Any) -> frozenset[str]:
     frameworks = ("keras", "tf_keras", "tensorflow")
     return frozenset(base.__name__ for base in cls.__mro__ if _package(base) in frameworks)
 
@@ -120,25 +125,25 @@ def keras_version_of(cls: type) -> int | None:
 
 
 def is_tf_variable(value: Any) -> bool:
-    return "Variable" in ancestry(type(value)) and keras_version_of(type(value)) != 3
+    return "Variable" in ancestry(value) and keras_version_of(type(value)) != 3
 
 
 def is_optimizer(value: Any) -> bool:
-    return bool(ancestry(type(value)) & _OPTIMIZERS)
+    return bool(ancestry(value) & _OPTIMIZERS)
 
 
 def is_symbolic(value: Any) -> bool:
-    names = ancestry(type(value))
+    names = ancestry(value)
     is_graph_tensor = "Tensor" in names and not names & {"_EagerTensorBase", "Variable"}
     return is_graph_tensor or "KerasTensor" in names
 
 
 def moves_by_config(value: Any) -> bool:
-    return bool(ancestry(type(value)) & _BY_CONFIG)
+    return bool(ancestry(value) & _BY_CONFIG)
 
 
 def moves_by_attributes(value: Any) -> bool:
-    return bool(ancestry(type(value)) & {*_BY_ATTRIBUTES, "Variable", "KerasVariable"})
+    return bool(ancestry(value) & {*_BY_ATTRIBUTES, "Variable", "KerasVariable"})
 
 
 def variable_key(variable: Any) -> str:
@@ -149,7 +154,7 @@ def variable_key(variable: Any) -> str:
 def reduce_helper(value: Any) -> Any:
     """The pickle recipe for the frameworks' containers and tables, or NotImplemented."""
     cls = type(value)
-    names = ancestry(cls)
+    names = ancestry(value)
     if cls.__name__ in _TF_WRAPPERS:
         items = value.__wrapped__ if cls.__name__ == "_TupleWrapper" else value
         return cls, (items if items is not value else _TF_WRAPPERS[cls.__name__](value),)
@@ -165,7 +170,7 @@ def reduce_helper(value: Any) -> Any:
         return sys.modules[cls.__module__].create_autocast_variable, (value._variable,)
     if "StaticHashTable" in names:
         initializer = value._initializer
-        if "TextFileInitializer" in ancestry(type(initializer)):
+        if "TextFileInitializer" in ancestry(initializer):
             # The file may not exist at the other end.
             initializer = sys.modules["tensorflow"].lookup.KeyValueTensorInitializer(
                 *value.export()
@@ -190,12 +195,12 @@ def _wrapped_methods(cls: Any) -> frozenset[str]:
 
 def attributes_of(obj: Any) -> tuple[dict[str, Any], list[str]]:
     """The attributes that can move, and the names of those left for `restore_attributes`."""
-    local = {*_FRESH, *_CALLS, *_REBUILT, *_wrapped_methods(type(obj))}
+    local = {*_FRESH, *_CALLS, *_REBUILT, *_wrapped_methods(obj.__class__)}
     if has_graph(obj):
         local.update(_GRAPH_3 if keras_version_of(type(obj)) == 3 else _GRAPH_2)
     if "_serialized_attributes" in vars(obj):
         local.update(_SAVED_MODEL)
-    state = {
+    state: dict[str, Any] = {
         name: None if is_symbolic(value) else value
         for name, value in vars(obj).items()
         if name not in local
@@ -348,9 +353,9 @@ def _same(first: Iterable[Any], second: Iterable[Any]) -> bool:
     return list(map(id, first)) == list(map(id, second))
 
 
-def _make_functional(cls: type) -> None:
+def _make_functional(cls: Any) -> None:
     """Keras changes a subclass's bases when one is first made from `inputs` and `outputs`."""
-    if "Model" in ancestry(cls) and not any(c.__name__ == "Functional" for c in cls.__mro__):
+    if "Model" in _ancestry(cls) and not any(c.__name__ == "Functional" for c in cls.__mro__):
         model_class = next(
             c for c in cls.__mro__ if c.__name__ == "Model" and "keras" in _package(c)
         )

@@ -34,7 +34,7 @@ class Callbacks:
         self._staged: list[tuple[Any, str, Any, Stage]] = []
         mine = []
         for callback in given:
-            kinds = ancestry(type(callback))
+            kinds = ancestry(callback)
             if "ProgbarLogger" in kinds or (kinds & _CHIEF_ONLY and not rank.is_chief):
                 continue
             mine.append(callback)
@@ -72,7 +72,7 @@ def _flatten(given: Any) -> list[Any]:
 
 
 def _check(callback: Any, keras: Any) -> None:
-    kinds = ancestry(type(callback))
+    kinds = ancestry(callback)
     if "BackupAndRestore" in kinds:
         raise TrainingError(
             "BackupAndRestore is not supported here. After a fault the session already has the "

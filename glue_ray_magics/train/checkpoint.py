@@ -64,7 +64,8 @@ class Checkpoint:
             rate.assign(self.learning_rate)
 
     def write(self, path: str | os.PathLike[str]) -> None:
-        arrays, dtypes = {}, {}
+        arrays: dict[str, Any] = {}
+        dtypes = {}
         for group, values in (("weights", self.weights), ("optimizer", self.optimizer_state)):
             for index, value in enumerate(map(np.asarray, values)):
                 if value.dtype.kind == "O":  # a vocabulary

@@ -46,13 +46,14 @@ class _Patcher:
     def patch(self, keras: Any) -> None:
         loops = Loops(self._rank, self._workspace, self._files, keras)
         model = keras.Model
-        for name, ours in {
+        methods: dict[str, Callable[..., Any]] = {
             "fit": loops.fit,
             "evaluate": loops.evaluate,
             "predict": loops.predict,
             "train_on_batch": functools.partial(loops.on_batch, "train"),
             "test_on_batch": functools.partial(loops.on_batch, "test"),
-        }.items():
+        }
+        for name, ours in methods.items():
             setattr(model, name, self._loop(getattr(model, name), ours))
         for name in ("save", "save_weights", "export"):
             if hasattr(model, name):
@@ -70,7 +71,7 @@ class _Patcher:
         strategy = self._rank.strategy
         if not is_keras_model(model) or model.distribute_strategy is not strategy:
             return False
-        weights = map(steps.tf_variable, model.weights)
+        weights = map(steps.tf_variable, model.weights if model.built else ())
         if not all(map(strategy.extended.variable_created_in_scope, weights)):
             raise TrainingError(
                 f"The model {model.name} has weights that were made outside strategy.scope(), so "

@@ -71,7 +71,8 @@ class Loops:
             parts = (
                 validation_data if isinstance(validation_data, (tuple, list)) else [validation_data]
             )
-            held_out = self._shard(*[*parts, None, None][:3], validation_batch_size)
+            test_x, test_y, test_weight = [*parts, None, None][:3]
+            held_out = self._shard(test_x, test_y, test_weight, validation_batch_size)
         elif validation_split:
             data, held_out = self._split(data, validation_split, validation_batch_size)
         shuffle = bool(shuffle) if data.shuffle is None else data.shuffle

@@ -63,7 +63,9 @@ class Packed:
             digest.update(buffer)
         for value in self.values.values():
             array = np.ascontiguousarray(value)
-            digest.update(repr(value).encode() if array.dtype == object else array.view(np.uint8))
+            digest.update(
+                repr(value).encode() if array.dtype == object else array.view(np.uint8).data
+            )
         digest.update(repr([id(obj) for obj in self.ray_objects]).encode())
         return Fingerprint(digest.digest(), self.stateful, self.ray_objects)
 
@@ -165,7 +167,7 @@ class _Pickler(KerasPickler):
         ):
             self._packed.ray_objects.append(obj)
             return _ray_object, (len(self._packed.ray_objects) - 1,)
-        elif "DatasetV2" in keras_private.ancestry(cls):
+        elif "DatasetV2" in keras_private.ancestry(obj):
             return tf_private.dataset_from_graph, (tf_private.dataset_graph(obj), obj.element_spec)
         elif issubclass(cls, io.IOBase) and hasattr(obj, "mode"):
             # cloudpickle would turn an open file into a copy of its text.

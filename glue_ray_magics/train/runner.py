@@ -181,7 +181,7 @@ class Runner:
                         f"The session has the model {fit.panel.fit.model} as of epoch {epoch}."
                     )
         if not is_sound:
-            lost = cell_names.assigns - saved
+            lost = set(cell_names.assigns - saved)
             if supervisor.finished:
                 lost &= set.union(*(done.assigned for done in supervisor.finished.values()))
             self.stop("The workers were stopped, and restart with the next cell.", lost)

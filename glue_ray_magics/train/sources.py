@@ -69,7 +69,7 @@ class Batches:
 
     def __init__(self, iterable: Any) -> None:
         self._iterable = iterable
-        self._is_indexed = bool(ancestry(type(iterable)) & {"Sequence", "PyDataset"})
+        self._is_indexed = bool(ancestry(iterable) & {"Sequence", "PyDataset"})
         try:
             self.length: int | None = len(iterable)
         except (TypeError, NotImplementedError):
@@ -146,7 +146,7 @@ def _as_step(batch: Any) -> Any:
 
 
 def is_tf_dataset(value: Any) -> bool:
-    return bool(ancestry(type(value)) & {"DatasetV2", "DistributedDatasetInterface"})
+    return bool(ancestry(value) & {"DatasetV2", "DistributedDatasetInterface"})
 
 
 def is_ray_dataset(value: Any) -> bool:
@@ -180,9 +180,10 @@ def source_of(x: Any, y: Any = None, sample_weight: Any = None) -> Source:
         )
     in_memory = isinstance(x, (list, tuple, range, Mapping)) or hasattr(x, "shape")
     if in_memory:
-        parts = (x,) if y is None and sample_weight is None else (x, y, sample_weight)
-        parts = parts[:2] if sample_weight is None else parts
-        return Arrays(tuple(batches.as_arrays(part) for part in parts))
+        parts = [x, y, sample_weight]
+        while parts[-1] is None:
+            parts.pop()
+        return Arrays(tuple(map(batches.as_arrays, parts)))
     if y is not None or sample_weight is not None:
         raise DataError(f"A {type(x).__name__} yields its own labels and weights; pass only x.")
     if is_tf_dataset(x):

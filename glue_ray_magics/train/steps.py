@@ -158,8 +158,6 @@ class Stepper:
 
     def _prepare(self, replicas: int) -> Any:
         model = self._model
-        if self._kind != "predict":
-            tf_private.build_for_step(model, self._specs)
         if model.run_eagerly:
             return self._on_replicas
         cache = vars(model)[STEP_CACHE] = vars(model).get(STEP_CACHE) or {}
@@ -185,7 +183,9 @@ class Stepper:
         def on_replica(batch: Any, weight: Any) -> Any:
             _replica.weight = weight
             try:
-                return method(batch[0] if len(batch) == 1 else batch)
+                # As in Keras, inputs alone come bare, unless they could be taken for `(x, y)`.
+                is_bare = len(batch) == 1 and not isinstance(batch[0], tuple)
+                return method(batch[0] if is_bare else batch)
             finally:
                 _replica.weight = None
 

@@ -107,12 +107,6 @@ def let_mirrored_variables_be_numbers() -> None:
     cls.__float__ = lambda variable: float(variable.numpy())
 
 
-def build_for_step(model: Any, batch: Any) -> None:
-    """Keras 3 wants the model, its metrics and its optimizer built before a step is traced."""
-    if hasattr(model, "_symbolic_build"):
-        model._symbolic_build(data_batch=batch)
-
-
 def compiled_loss(model: Any) -> Any:
     """An object that `compile` replaces each time."""
     return vars(model).get("_compile_loss", vars(model).get("compiled_loss"))
@@ -149,6 +143,8 @@ def gradient_entry_points(keras: Any) -> list[tuple[type, str]]:
             (keras.optimizers.Optimizer, "apply"),
             (keras.optimizers.LossScaleOptimizer, "apply"),
         ]
+    if keras.__name__ == "keras":  # Up to 2.12, its public names are only in `tf.keras`.
+        keras = importlib.import_module("tensorflow").keras
     return [
         (keras.optimizers.Optimizer, "aggregate_gradients"),
         (keras.optimizers.legacy.Optimizer, "_aggregate_gradients"),

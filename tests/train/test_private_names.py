@@ -54,7 +54,6 @@ def test_what_compile_leaves_is_found(models):
         tf_private.check_compiled(model, "fit")
         assert tf_private.compiled_loss(model) is not None
     assert tf_private.train_counter(models[0]) is not None
-    assert hasattr(models[1], "_symbolic_build")
 
 
 def test_a_layer_trains_as_it_was_compiled(models):

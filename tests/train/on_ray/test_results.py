@@ -67,6 +67,19 @@ def test_weights_and_history_match_one_process(either_keras):
     assert all(np.array_equal(a, b) for a, b in zip(first, second, strict=True))
 
 
+def test_a_model_without_an_input_shape_is_built_by_fit(either_keras):
+    either_keras.run("""
+        %%distributed
+        model = keras.Sequential([keras.layers.Dense(8, "relu"), keras.layers.Dense(1)])
+        model.compile("adam", "mse", metrics=["mae"])
+        losses = model.fit(x, y, batch_size=16, epochs=2).history["loss"]
+    """)
+    assert either_keras["losses"][1] < either_keras["losses"][0]
+    first, second = either_keras.on_ranks("model.get_weights()")
+    assert all(np.array_equal(a, b) for a, b in zip(first, second, strict=True))
+    assert either_keras["model"].predict(either_keras["x"], verbose=0).shape == (64, 1)
+
+
 def test_so_do_odd_batches_a_last_one_of_one_row_and_clipping(either_keras):
     optimizer = "keras.optimizers.SGD(0.05, momentum=0.9, clipnorm=1)"
     call = "x, y, batch_size=21, epochs=2, sample_weight=abs(x[:, 0])"

@@ -1,0 +1,28 @@
+"""Training on Python 3.9, Ray 2.4 and TensorFlow 2.11, which is what Glue for Ray had."""
+
+import os
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from glue_ray_magics.link.keras_models import load_model
+
+ROOT = Path(__file__).parents[2]
+PYTHON = ROOT / ".venvs" / "ray24" / "bin" / "python"
+
+
+@pytest.mark.full
+@pytest.mark.skipif(not PYTHON.exists(), reason="needs .venvs/ray24, from `make setup-full`")
+def test_a_model_trains_there_and_opens_here(tmp_path):
+    script = Path(__file__).with_name("old_runtime_script.py")
+    environment = {**os.environ, "PYTHONPATH": str(ROOT), "RAY_USAGE_STATS_ENABLED": "0"}
+    subprocess.run(
+        [PYTHON, script, "model"], cwd=tmp_path, env=environment, check=True, timeout=300
+    )
+    model = load_model((tmp_path / "model").read_bytes())
+    kernel, bias = model.get_weights()
+    np.testing.assert_allclose([*kernel[:, 0], *bias], [3, -2, 1], atol=0.05)
+    assert int(model.optimizer.iterations) == 6 * 9
+    assert model.evaluate(np.zeros((1, 2)), np.ones(1), verbose=0, return_dict=True)["mae"] < 0.05
