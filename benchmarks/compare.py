@@ -22,16 +22,18 @@ class Comparison:
     def ratio(self, contender: str, peer: str) -> float:
         return statistics.median(self.ratios(contender, peer))
 
+    def describe_ratio(self, contender: str, peer: str) -> str:
+        ratios = self.ratios(contender, peer)
+        spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
+        return f"{contender} / {peer}: {self.ratio(contender, peer):.2f} ({spread})"
+
     def __str__(self) -> str:
         first, *peers = self.samples
         lines = [f"{self.name} ({len(self.samples[first])} rounds)"]
         for contender, samples in self.samples.items():
             spread = f"{min(samples):.4g} to {max(samples):.4g}"
             lines.append(f"  {contender}: {self.median(contender):.4g} ({spread})")
-        for peer in peers:
-            ratios = self.ratios(first, peer)
-            spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
-            lines.append(f"  {first} / {peer}: {self.ratio(first, peer):.2f} ({spread})")
+        lines += [f"  {self.describe_ratio(first, peer)}" for peer in peers]
         return "\n".join(lines)
 
 

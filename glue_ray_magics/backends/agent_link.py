@@ -192,29 +192,41 @@ class AgentLink:
                 self._calls.pop(frame.body["id"])[1].set_result(frame)
 
     def _reconnect(self, fault: LinkBroken) -> None:
+        told = threading.Event()
+
+        def tell() -> None:
+            told.set()
+            self._owner.on_notice(
+                f"The connection was lost ({str(fault).rstrip('.')}). "
+                "Reconnecting; the session keeps running."
+            )
+
+        # On a silent network, the first attempt alone takes many seconds to fail.
+        notice = threading.Timer(_QUIET_RECONNECT_SECONDS, tell)
+        notice.daemon = True
+        notice.start()
+        try:
+            self._keep_attaching()
+        finally:
+            notice.cancel()
+            notice.join()
+        if told.is_set() and not self._end:
+            self._owner.on_notice("Reconnected.")
+
+    def _keep_attaching(self) -> None:
         began = time.monotonic()
-        told = False
         pause = 0.05
         while not self._end:
             try:
                 self._attach()
-            except LinkBroken as error:
-                fault = error
-            else:
-                if told:
-                    self._owner.on_notice("Reconnected.")
                 return
-            waited = time.monotonic() - began
-            if waited >= self._reconnect_seconds:
-                raise SessionLostError(
-                    f"The session has been out of reach for {waited:.0f} seconds ({fault}). "
-                    f"It may still be running. {self._way_back}"
-                )
-            if not told and waited >= _QUIET_RECONNECT_SECONDS:
-                told = True
-                self._owner.on_notice(
-                    f"The connection was lost ({fault}). Reconnecting; the session keeps running."
-                )
+            except LinkBroken as fault:
+                waited = time.monotonic() - began
+                if waited >= self._reconnect_seconds:
+                    raise SessionLostError(
+                        f"The session has been out of reach for {waited:.0f} seconds "
+                        f"({str(fault).rstrip('.')}). It may still be running. {self._way_back}"
+                    ) from None
             time.sleep(pause)
             pause = min(2 * pause, 2.0)
 

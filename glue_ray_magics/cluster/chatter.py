@@ -40,6 +40,8 @@ _HARMLESS = re.compile(
             "computation placer already registered",
             "Could not find cuda drivers on your machine",
             "failed call to cuInit",
+            "=== Source Location Trace: ===",
+            "stream_executor/cuda/cuda_status.cc:",
             "TF-TRT Warning: ",
             "Could not load dynamic library 'libcu",
             "Could not load dynamic library 'libnvinfer",

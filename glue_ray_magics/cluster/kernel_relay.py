@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import json
 import logging
+import math
 import os
 import queue
 import threading
@@ -23,10 +24,10 @@ import zmq
 from glue_ray_magics.cluster.kernel_process import KernelProcess
 from glue_ray_magics.cluster.message_log import MessageLog
 from glue_ray_magics.cluster.native_output import NativeOutput
-from glue_ray_magics.cluster.open_requests import OpenRequests, error_content
+from glue_ray_magics.cluster.open_requests import OpenRequests
 from glue_ray_magics.cluster.site import Ending, KernelPlan, Site
 from glue_ray_magics.cluster.stream_batcher import StreamBatcher
-from glue_ray_magics.link.errors import SessionStartError
+from glue_ray_magics.link.errors import SessionStartError, error_content
 from glue_ray_magics.link.frames import Frame
 from glue_ray_magics.link.messages import Message
 from glue_ray_magics.link.session_log import SessionLog
@@ -123,7 +124,7 @@ class KernelRelay:
 
     def _turn(self) -> None:
         due = self._batcher.seconds_until_due()
-        ready = dict(self._poller.poll(1000 * (_POLL_SECONDS if due is None else due)))
+        ready = dict(self._poller.poll(math.ceil(1000 * (_POLL_SECONDS if due is None else due))))
         kernel = self._kernel
         # Pipes come first, so what a program wrote lands before the end of its cell.
         for descriptor in [each for each in kernel.pipes if each in ready]:
@@ -146,6 +147,7 @@ class KernelRelay:
             self._watch_start()
         self._watch_interrupt()
         if not any(socket in ready for socket in kernel.sockets.values()):
+            self._requests.fail_unanswered()
             self._watch_death()
 
     def _append(self, message: Message) -> None:
@@ -189,7 +191,7 @@ class KernelRelay:
             if self._restarting:
                 self._restarting = False
                 text = "The session kernel was restarted, so its variables are gone."
-                failure = error_content("KeyboardInterrupt", text)
+                failure = error_content(KeyboardInterrupt(text))
                 self._requests.fail_all(failure, {"kernel_restarted": True})
             else:
                 self._ready.set_result(self._facts)

@@ -21,6 +21,7 @@ class NativeOutput:
         self._show_chatter = show_chatter
         decoder = codecs.getincrementaldecoder("utf-8")
         self._decoders = {"stdout": decoder("replace"), "stderr": decoder("replace")}
+        self._in_chatter = False
         self._last_errors: deque[str] = deque(maxlen=12)
 
     def read(self, descriptor: int, name: str) -> str | None:
@@ -36,7 +37,9 @@ class NativeOutput:
             return text
         shown = []
         for line in text.splitlines(keepends=True):
-            if is_chatter(line):
+            # TensorFlow ends some of its chatter with an empty line.
+            self._in_chatter = is_chatter(line) or (self._in_chatter and not line.strip())
+            if self._in_chatter:
                 self._log.write(line)
                 if not self._show_chatter:
                     continue

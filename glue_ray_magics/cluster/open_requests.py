@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from glue_ray_magics.link.errors import GlueRayError
+from glue_ray_magics.link.errors import GlueRayError, error_content
 from glue_ray_magics.link.messages import Message, pack
 
 MAX_OUTPUT_BYTES = 128 * 2**20
+_REPLY_SECONDS = 10.0
 
 
 @dataclass
@@ -18,19 +20,19 @@ class OpenRequest:
     started: bool = False
     replied: bool = False
     held_idle: Message | None = None
+    idle_since: float = 0.0
     held_reply: Message | None = None
     failure: dict[str, Any] | None = None
-
-
-def error_content(name: str, text: str) -> dict[str, Any]:
-    return {"ename": name, "evalue": text, "traceback": [f"\x1b[31m{name}\x1b[0m: {text}"]}
 
 
 class OpenRequests:
     """A request's reply follows its output, and its idle status comes last of all."""
 
-    def __init__(self, emit: Callable[[Message], None]) -> None:
+    def __init__(
+        self, emit: Callable[[Message], None], clock: Callable[[], float] = time.monotonic
+    ) -> None:
         self._emit = emit
+        self._clock = clock
         self._open: dict[str, OpenRequest] = {}
         self.latest_cell: dict[str, Any] = {}
 
@@ -56,7 +58,7 @@ class OpenRequests:
         elif message.type != "status":
             self._emit(message)
         elif request and message.is_idle_status():
-            request.held_idle = message
+            request.held_idle, request.idle_since = message, self._clock()
         elif request:
             request.started = True
         if request and request.replied and request.held_idle:
@@ -65,23 +67,34 @@ class OpenRequests:
     def fail_all(self, failure: dict[str, Any], metadata: dict[str, Any]) -> None:
         """End every open request, for a kernel that never will."""
         for request in list(self._open.values()):
-            header = request.message.header
-            if request.message.type == "execute_request":
-                self._emit(Message.create("iopub", "error", failure, header))
-            if not request.replied:
-                request.held_reply = _empty_reply(request)
-                request.held_reply.metadata = metadata
-            request.failure = failure
-            idle = {"execution_state": "idle"}
-            request.held_idle = Message.create("iopub", "status", idle, header)
-            self._finish(request)
+            self._fail(request, failure, metadata)
+
+    def fail_unanswered(self) -> None:
+        """ipykernel goes idle with no reply when its own handler raises."""
+        for request in list(self._open.values()):
+            if request.held_idle and self._clock() - request.idle_since > _REPLY_SECONDS:
+                text = "The session kernel failed to handle this. See %session_logs."
+                self._fail(request, error_content(GlueRayError(text)), {})
+
+    def _fail(
+        self, request: OpenRequest, failure: dict[str, Any], metadata: dict[str, Any]
+    ) -> None:
+        header = request.message.header
+        if request.message.type == "execute_request":
+            self._emit(Message.create("iopub", "error", failure, header))
+        if not request.replied:
+            request.held_reply = _empty_reply(request)
+            request.held_reply.metadata = metadata
+        request.failure = failure
+        request.held_idle = Message.create("iopub", "status", {"execution_state": "idle"}, header)
+        self._finish(request)
 
     def _refuse(self, message: Message, size: int, request: OpenRequest | None) -> None:
-        failure = error_content(
-            GlueRayError.__name__,
+        text = (
             f"One output of {size / 2**20:.0f} MB was not shown; the limit is "
-            f"{MAX_OUTPUT_BYTES // 2**20} MB. Write it to a file and %download that, or use %pull.",
+            f"{MAX_OUTPUT_BYTES // 2**20} MB. Write it to a file and %download that, or use %pull."
         )
+        failure = error_content(GlueRayError(text))
         self._emit(Message.create("iopub", "error", failure, message.parent))
         if request:
             request.failure = failure

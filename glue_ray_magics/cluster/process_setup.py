@@ -13,7 +13,10 @@ def setup() -> None:
     import faulthandler
     import signal
 
+    from glue_ray_magics.cluster.worker_folder import enter_working_dir
+
     _offer_old_names()
+    enter_working_dir()
     # For %stacks. A process that lacks this handler ignores the signal.
     faulthandler.register(signal.SIGURG, file=2)
     if not os.environ.get(FRAMEWORK_LOGS):

@@ -77,7 +77,8 @@ def on_every_use(notice: Callable[[], None]) -> None:
 
 
 def held_object_ids() -> set[str]:
-    return set(worker.global_worker.core_worker.get_all_reference_counts())
+    counts = worker.global_worker.core_worker.get_all_reference_counts()
+    return {each.decode() if isinstance(each, bytes) else each for each in counts}
 
 
 def plain_task_results(object_ids: set[str]) -> list[Any]:

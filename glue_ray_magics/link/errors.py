@@ -14,13 +14,15 @@ GlueRayError
 
 from __future__ import annotations
 
+from typing import Any
+
 
 class GlueRayError(Exception):
     """A failure whose message names the cause and the next step."""
 
     def _render_traceback_(self) -> list[str]:
         # IPython shows this in place of a traceback; our own frames would only hide the message.
-        return [f"\x1b[31m{type(self).__name__}\x1b[0m: {self}"]
+        return error_lines(self)
 
 
 class SettingError(GlueRayError):
@@ -57,6 +59,16 @@ class TransferError(GlueRayError):
 
 class ResourceError(GlueRayError):
     pass
+
+
+def error_lines(error: BaseException) -> list[str]:
+    """What stands in for a traceback."""
+    return [f"\x1b[31m{type(error).__name__}\x1b[0m: {error}"]
+
+
+def error_content(error: BaseException) -> dict[str, Any]:
+    """The content of a Jupyter error message."""
+    return {"ename": type(error).__name__, "evalue": str(error), "traceback": error_lines(error)}
 
 
 def describe_error(error: BaseException) -> dict[str, str]:

@@ -14,7 +14,7 @@ from typing import Any
 
 from IPython.utils.capture import capture_output
 
-from glue_ray_magics.link.errors import GlueRayError
+from glue_ray_magics.link.errors import GlueRayError, error_content
 from glue_ray_magics.link.redact import redact
 from glue_ray_magics.notebook.cell_reader import Code, MagicCall, Part, Where, read_cell
 from glue_ray_magics.notebook.controller import Controller
@@ -90,14 +90,20 @@ class Router:
 
     def _read(self, code: str, cell: _Cell) -> list[Part]:
         parts = read_cell(code, self._line_magics, self._cell_magics)
-        places = {part.where if isinstance(part, Code) else None for part in parts}
-        if not self._controller.cells_on_session and not places & {None, Where.LOCAL}:
-            # None of it is ours, so it runs untouched.
+        if not self._controller.cells_on_session and not any(map(self._is_ours, parts)):
             return [Code(code, Where.LOCAL)]
         if not parts and cell.options.get("user_expressions"):
             cell.is_users = False
             return [Code("", Where.SESSION)]
         return parts
+
+    def _is_ours(self, part: Part) -> bool:
+        if isinstance(part, Code):
+            return part.where is Where.LOCAL
+        if part.name in self._line_magics or part.name in self._cell_magics:
+            return True
+        # What looks like a slip, or like Spark's, may be another extension's magic.
+        return not self._shell.find_magic(part.name, "line" if part.body is None else "cell")
 
     async def _run(self, part: Part, cell: _Cell, last: bool) -> Reply:
         if isinstance(part, MagicCall):
@@ -164,14 +170,11 @@ class Router:
             self._controller.forget()
 
     def _show_error(self, error: BaseException) -> Reply:
-        name = type(error).__name__
+        content = error_content(error)
         if isinstance(error, GlueRayError):
-            traceback = error._render_traceback_()
-        elif isinstance(error, KeyboardInterrupt):
-            traceback = [f"\x1b[31m{name}\x1b[0m"]
-        else:
-            traceback = self._shell.InteractiveTB.structured_traceback(*sys.exc_info())
-        content = {"ename": name, "evalue": str(error), "traceback": traceback}
+            content["traceback"] = error._render_traceback_()
+        elif not isinstance(error, KeyboardInterrupt):
+            content["traceback"] = self._shell.InteractiveTB.structured_traceback(*sys.exc_info())
         self._hooks.publish("error", content, self._hooks.current_header())
         return {"status": "error", **content}
 

@@ -99,14 +99,15 @@ class Result:
 class Notebook:
     """`with Notebook(folder) as notebook: notebook.run("1 + 1").value`"""
 
-    def __init__(self, cwd, env=None, kernel_name="glue_ray"):
+    def __init__(self, cwd, env=None, kernel_name="glue_ray", wait=True):
         self.cwd = Path(cwd)
         self.env = kernel_environment(env)
         self.manager = KernelManager(kernel_name=kernel_name)
         self.manager.start_kernel(cwd=str(cwd), env=self.env)
         self.client = self.manager.client()
         self.client.start_channels()
-        self.client.wait_for_ready(timeout=120)
+        if wait:
+            self.client.wait_for_ready(timeout=120)
         self._results = {}
 
     def __enter__(self):

@@ -10,7 +10,7 @@ import select
 import subprocess
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -71,7 +71,7 @@ class EmbeddedSite:
     def __init__(self, record: Record, working_dir: Path, owner: psutil.Process) -> None:
         self.folder = Path(record.folder)
         self.log_folder = record.log_folder
-        self.calls: dict[str, Handler] = {"adopt": self._adopt, "tags": self._save_tags}
+        self.calls: Mapping[str, Handler] = {"adopt": self._adopt, "tags": self._save_tags}
         self._record = record
         self._working_dir = working_dir
         self._owner = owner

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import signal
 import threading
@@ -61,6 +62,9 @@ class Interrupts:
             raise KeyboardInterrupt
         if not str(getattr(handler, "__module__", "")).startswith("ray."):
             handler(signal.SIGINT, frame)
+            # In an `await` the handler only queues a callback, for a loop that is asleep.
+            with contextlib.suppress(RuntimeError):
+                asyncio.get_running_loop().call_soon_threadsafe(lambda: None)
             return
         # Ray Train's handler ends its run, which we want, and then exits, which we do not.
         signal.signal(signal.SIGINT, signal.default_int_handler)

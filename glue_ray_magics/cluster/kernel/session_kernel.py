@@ -5,46 +5,22 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from ipykernel.ipkernel import IPythonKernel
-from ipykernel.zmqshell import ZMQInteractiveShell
-from traitlets import Type
 
 from glue_ray_magics.cluster.kernel.cell_output import CellOutput
 from glue_ray_magics.cluster.kernel.interrupts import Interrupts
 from glue_ray_magics.cluster.kernel.ray_work import RayWork
 from glue_ray_magics.cluster.kernel.waits import WaitWatcher
 from glue_ray_magics.cluster.kernel.worker_output import WorkerOutput
+from glue_ray_magics.link.errors import error_content, error_lines
 from glue_ray_magics.link.session_log import SessionLog
 from glue_ray_magics.link.spec import SessionSpec
 
 
-class SessionShell(ZMQInteractiveShell):
-    """It overrides two private methods of IPython's; see tests/contract/test_private_names.py."""
-
-    @contextlib.contextmanager
-    def _tee(self, channel: str) -> Iterator[None]:
-        # IPython 9 would keep a copy of all that cells print, for ever.
-        yield
-
-    def _showtraceback(self, etype: Any, evalue: Any, stb: Any) -> None:
-        kernel: SessionKernel = self.kernel  # type: ignore[assignment]
-        kernel.collect_worker_output()
-        if replacement := kernel.interrupts.error_in_place_of(evalue):
-            etype, evalue = type(replacement), replacement
-            stb = [f"\x1b[31m{etype.__name__}\x1b[0m: {evalue}"]
-        super()._showtraceback(etype, evalue, stb)
-
-    def ask_exit(self) -> None:
-        # `exit` is for the notebook's kernel to act on.
-        self.payload_manager.write_payload({"source": "ask_exit", "keepkernel": False})  # type: ignore[union-attr]
-
-
 class SessionKernel(IPythonKernel):
-    shell_class = Type(SessionShell)
-
     def watch_cluster(
         self, spec: SessionSpec, log: SessionLog, on_interrupt: Callable[[], None]
     ) -> None:
@@ -54,6 +30,24 @@ class SessionKernel(IPythonKernel):
         self.worker_output = WorkerOutput(self._output, log, spec.framework_logs)
         self._waits = WaitWatcher(self._output, self.interrupts.fail_cell)
         self._pid = os.getpid()
+        self._adapt_shell(self.shell)
+
+    def _adapt_shell(self, shell: Any) -> None:
+        """Not by a subclass: libraries know that they are in a notebook by the class's name."""
+        show_traceback = shell._showtraceback
+
+        def show_error(kind: Any, error: Any, lines: list[str]) -> None:
+            self.collect_worker_output()
+            if replacement := self.interrupts.error_in_place_of(error):
+                kind, error, lines = type(replacement), replacement, error_lines(replacement)
+            show_traceback(kind, error, lines)
+
+        shell._showtraceback = show_error
+        # IPython 9 would keep a copy of all that cells print, for ever.
+        shell._tee = lambda channel: contextlib.nullcontext()
+        # `exit` is for the notebook's kernel to act on.
+        exit_payload = {"source": "ask_exit", "keepkernel": False}
+        shell.ask_exit = lambda: shell.payload_manager.write_payload(exit_payload)
 
     def collect_worker_output(self) -> None:
         self.worker_output.collect(self._work.last_use)
@@ -83,12 +77,11 @@ class SessionKernel(IPythonKernel):
                 # It came just before or after the cell's own code.
                 shell.showtraceback(exception_only=True)
                 error = interrupt
-                reply = {"status": "error", "ename": "KeyboardInterrupt", "evalue": ""}
-                reply["traceback"] = ["KeyboardInterrupt"]
+                reply = {"status": "error", **error_content(interrupt)}
             if error and self.interrupts.happened:
                 self._work.abandon(error)
                 if replacement := self.interrupts.error_in_place_of(error):
-                    reply.update(ename=type(replacement).__name__, evalue=str(replacement))
+                    reply.update(error_content(replacement))
             self.worker_output.end_cell()
         _forget_outputs(shell)
         if os.getpid() != self._pid:

@@ -15,11 +15,12 @@ class CellStream(OutStream):
         # The agent shows what is written to these in the cell.
         return 1 if self.name == "stdout" else 2
 
-    def write(self, string: str) -> int | None:
+    def write(self, string: str) -> int:
         if self.name == "stderr" and self.chatter_log and _is_chatter_line(string):
             self.chatter_log.write(string)
-            return len(string)
-        return super().write(string)
+        else:
+            super().write(string)
+        return len(string)
 
 
 def _is_chatter_line(text: object) -> bool:

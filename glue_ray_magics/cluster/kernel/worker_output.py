@@ -96,7 +96,8 @@ class WorkerOutput:
             for line in batch["lines"]:
                 if self._claim and self._claim(batch, line):
                     continue
-                if batch["pid"] == "autoscaler" or is_chatter(line):
+                blank_error = batch["is_err"] and not line.strip()
+                if batch["pid"] == "autoscaler" or blank_error or is_chatter(line):
                     logged.append(f"{label} {line.removeprefix(MARK)}\n")
                     if not self._show_chatter:
                         continue

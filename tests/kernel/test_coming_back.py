@@ -1,0 +1,71 @@
+"""Keeping a session, taking it over, and the `glue-ray` command."""
+
+import json
+import os
+import signal
+import subprocess
+import time
+
+from tests.support.notebook import kernel_environment
+
+WAITS_FOR_A_FILE = """
+import os, time
+from IPython.display import Image, display
+print('seen', flush=True)
+while not os.path.exists('first'): time.sleep(0.05)
+print('missed'); display(Image(data=b'picture', format='png'))
+while not os.path.exists('second'): time.sleep(0.05)
+raise KeyError('followed')
+"""
+
+
+def glue_ray(traces, *arguments):
+    command = ["glue-ray", *arguments, "--json"]
+    environment = kernel_environment(traces.variables)
+    outcome = subprocess.run(command, env=environment, capture_output=True, timeout=120)
+    return outcome.returncode, json.loads(outcome.stdout)
+
+
+def test_a_kept_session_outlives_notebooks_until_it_is_stopped(open_notebook, traces, tmp_path):
+    first = open_notebook()
+    first.run("%session_id_prefix night/run\nkept = sum([7])")
+    first.run("%keep_session")
+    assert "in 12 h" in first.run("%status").text
+    cell = first.start(WAITS_FOR_A_FILE)
+    first.wait_for(lambda: cell.stdout)
+    time.sleep(1)
+    os.kill(first.pid, signal.SIGKILL)
+    (tmp_path / "first").touch()
+
+    second = open_notebook()
+    assert "no session 'other'" in second.fail("%reconnect other").evalue
+    back = second.start("%reconnect night/")
+    second.wait_for(lambda: back.displays, result=back)
+    assert not back.idle
+    (tmp_path / "second").touch()
+    assert second.finish(back).ename == "KeyError"
+    assert back.stdout.splitlines()[1:] == ["missed"]
+    assert "image/png" in back.displays[0]
+    assert len(back.of_type("error")) == 1
+
+    third = open_notebook()
+    assert third.run("%reconnect night\nkept").value == "7"
+    assert "took over" in second.fail("kept").evalue
+    third.close()
+
+    status, (listed,) = glue_ray(traces, "sessions")
+    assert (status, listed["state"]) == (0, "READY")
+    assert "is ready" in glue_ray(traces, "logs", "night")[1]["logs"]
+    assert glue_ray(traces, "stop", "night")[0] == 0
+    traces.assert_gone()
+    status, refusal = glue_ray(traces, "stop", "night")
+    assert status == 1
+    assert "has ended because it was stopped" in refusal["error"]["message"]
+
+
+def test_doctor_passes_here_and_names_a_cluster_that_is_not_there(traces):
+    status, findings = glue_ray(traces, "doctor")
+    assert (status, findings[0]["check"]) == (0, "Ray")
+    status, refusal = glue_ray(traces, "doctor", "--cluster", "ray://head:10001")
+    assert status == 1
+    assert "http://head:8265" in refusal["error"]["message"]
