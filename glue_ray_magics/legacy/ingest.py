@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Iterator
 from typing import Any
 
 import ray.data
 import ray.train
+from ray.data.dataset import MaterializedDataset
 
 from glue_ray_magics.legacy import datasets as old_datasets
 
@@ -38,9 +40,9 @@ class DatasetConfig:
 class Ingest(ray.train.DataConfig):  # type: ignore[misc]
     """Only "train" is fitted on and split, unless `dataset_config` says otherwise."""
 
-    def __init__(self, dataset_config: Any, names: list[str], *, keep_all_rows: bool = False):
+    def __init__(self, dataset_config: Any, names: list[str], *, split_all: bool = False):
         super().__init__()
-        self._keep_all_rows = keep_all_rows
+        self._split_all = split_all
         self._todays = dataset_config if isinstance(dataset_config, ray.train.DataConfig) else None
         self._given = {} if self._todays else dict(dataset_config or {})
         for name, config in self._given.items():
@@ -92,15 +94,16 @@ class Ingest(ray.train.DataConfig):  # type: ignore[misc]
 
     def _share(self, name: str, data: Any, workers: int) -> list[Any]:
         config = self._config(name)
-        if self._keep_all_rows:
+        if self._split_all:
             data = data.materialize()
             rows = data.count()
             if rows < workers:
                 raise ValueError(
                     f"Dataset {name!r} has {rows} rows, too few for {workers} workers."
                 )
-            cuts = [rows * rank // workers for rank in range(1, workers)]
-            return list(data.split_at_indices(cuts)) if cuts else [data]
+            # Equal shares, as for "train": the last few rows may be left over.
+            cuts = [rows // workers * share for share in range(1, workers + 1)]
+            return list(data.split_at_indices(cuts)[:workers])
         if config.randomize_block_order and not config.streams:
             data = data.randomize_block_order()
         if not config.streams:
@@ -120,7 +123,13 @@ class Shard:
     """A worker's data: a Dataset, as in Ray 2.0, that is also Ray 2.4's DatasetIterator."""
 
     def __init__(self, data: Any) -> None:
-        self._data = data
+        self._given = data
+
+    @functools.cached_property
+    def _data(self) -> Any:
+        # A dataset arrives without its cached output, and would start an executor for each epoch.
+        in_memory = isinstance(self._given, MaterializedDataset)
+        return self._given.materialize() if in_memory else self._given
 
     def iter_batches(
         self, *, batch_format: str | None = "default", **options: Any
@@ -146,4 +155,4 @@ class Shard:
         return member
 
     def __repr__(self) -> str:
-        return f"Shard({self._data!r})"
+        return f"Shard({self._given!r})"

@@ -125,7 +125,8 @@ _TRAINING = [
     _session(
         "get_dataset_shard",
         "`ray.train.get_dataset_shard`",
-        "As then, only `train` is split and batches are DataFrames by default.",
+        "As then, only `train` is split, into equal shares that leave out any remainder, "
+        "and batches are DataFrames by default.",
     ),
     _context("get_world_rank", "train", "ray.train.world_rank"),
     _context("get_world_size", "train", "ray.train.world_size"),

@@ -167,7 +167,7 @@ def _as_v1(config: Any, v1_class: Any) -> Any:
     """Train V1's form of a config, which may be a dict, or Train V2's beside an old argument."""
     if isinstance(config, dict):
         return v1_class(**config)
-    if not dataclasses.is_dataclass(config) or ".v2." not in type(config).__module__:
+    if type(config) is v1_class or type(config) is not getattr(ray.train, v1_class.__name__):
         return config
     nested = {
         "checkpoint_config": ray.air.CheckpointConfig,

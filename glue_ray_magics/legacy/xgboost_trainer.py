@@ -61,7 +61,7 @@ class XGBoostTrainer(DataParallelTrainer):
         super().__init__(train, **common)
 
     def _plan_ingest(self, dataset_config: Any, datasets: dict[str, Any]) -> Ingest:
-        return Ingest(dataset_config, list(datasets), keep_all_rows=not self._has_own_loop)
+        return Ingest(dataset_config, list(datasets), split_all=not self._has_own_loop)
 
 
 def _train(

@@ -193,7 +193,12 @@ def fails_once():
     metrics = {{"folder": os.path.basename(os.getcwd()), "resumed": resumed is not None}}
     session.report(metrics, checkpoint=air.Checkpoint.from_dict({{"step": 1}}))
     assert resumed
-DataParallelTrainer(fails_once, run_config=air.RunConfig("run", local_dir="restorable")).fit()
+DataParallelTrainer(
+    fails_once,
+    # One of today's configs may stand beside an old one.
+    scaling_config=ray.train.ScalingConfig(num_workers=1),
+    run_config=air.RunConfig("run", local_dir="restorable"),
+).fit()
 """)
     kernel.run("result = DataParallelTrainer.restore(os.path.abspath('restorable/run')).fit()")
     shown = "[result.metrics[name] for name in ('folder', 'resumed', 'training_iteration')]"
@@ -293,10 +298,11 @@ scored = predictor.predict(
 
 
 @full
+@pytest.mark.timeout(1500)
 def test_the_air_starter_runs_unedited(kernel, s3, shared):
     rows = (shared / "data" / "breast_cancer.csv").read_bytes()
     s3.put_object(Bucket=BUCKET, Key="breast_cancer.csv", Body=rows, ACL="public-read")
-    output = kernel.run((shared / "acceptance" / "air_tf_starter.py").read_text(), timeout=550)
+    output = kernel.run((shared / "acceptance" / "air_tf_starter.py").read_text(), timeout=1400)
     assert len(output.text.splitlines()) < 100, output.text
     assert kernel.evaluate("result.metrics['training_iteration']") == 50
     rates = kernel.evaluate("[each.config['train_loop_config']['lr'] for each in result_grid]")

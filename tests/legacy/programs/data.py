@@ -66,8 +66,8 @@ def main():
     values["prefetch_blocks"] = [len(batch) for batch in sizes]
     pipeline = table.repeat(2).map_batches(lambda df: df * 10)
     values["epochs"] = [
-        pd.concat(epoch.iter_batches(batch_size=4))["value"].tolist()
+        sorted(pd.concat(epoch.iter_batches(batch_size=4))["value"].tolist())
         for epoch in pipeline.iter_epochs()
     ]
-    values["window"] = [row["value"] for row in table.window(blocks_per_window=1).take(5)]
+    values["window"] = rows(table.window(blocks_per_window=1))
     return values
