@@ -65,7 +65,7 @@ def fetch_file(requirement: str, get_part: Callable[[str, int], bytes | None], f
 
 
 def name_found_wheels(arguments: list[str]) -> list[str]:
-    """pip's arguments, with files in place of the pins that a local `--find-links` folder serves."""
+    """pip's arguments, with files in place of pins that a local `--find-links` folder serves."""
     files: dict[str, list[Path]] = {}
     others = []
     for word in arguments:

@@ -72,7 +72,6 @@ def three_machines(open_port):
         notebook.ip(
             f"route add {HEAD} via {_HEAD_OUTSIDE}",
             f"rule add to {HEAD} ipproto tcp dport {open_port} lookup main priority 10",
-            # Answers from that port are checked against the same rules, without their ports.
             "rule add to 10.77.0.0/16 ipproto tcp prohibit priority 20",
         )
         yield notebook, head, node

@@ -18,11 +18,11 @@ pytestmark = [
     pytest.mark.skipif(not namespaces.available(), reason="needs root, iproute2 and namespaces"),
 ]
 
-# Two workers would otherwise both land on the head, and prove nothing about the other node.
-LEAVE_THE_HEAD_ROOM_FOR_ONE_WORKER = """
+# Training on the head would prove nothing about the other node's checkpoints.
+FILL_THE_HEAD = """
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), False)
-ballast = ray.remote(num_cpus=7, scheduling_strategy=here)(type("Ballast", (), {})).remote()
+ballast = ray.remote(num_cpus=8, scheduling_strategy=here)(type("Ballast", (), {})).remote()
 ray.get(ballast.__ray_ready__.remote())
 """
 
@@ -87,7 +87,7 @@ import os
 print(sorted(result.checkpoint.to_dict()), os.listdir(result.checkpoint.path))
 print("trained on", result.metrics["node_ip"])
 """
-    shown = execute([*settings, LEAVE_THE_HEAD_ROOM_FOR_ONE_WORKER, training, check, stop])
+    shown = execute([*settings, FILL_THE_HEAD, training, check, stop])
     assert "'training_iteration': 4" in shown[-3]
     assert "do not share" not in shown[-3]
     assert "model" in shown[-2]

@@ -113,7 +113,7 @@ def test_every_line_arrives_once_through_fifty_cuts_and_a_silence(cluster, proxy
 
 
 @pytest.mark.full
-def test_coming_back_after_a_killed_kernel_and_after_the_deadline(cluster, proxy, tmp_path):
+def test_coming_back_after_a_killed_kernel_a_deadline_and_a_take_over(cluster, proxy, tmp_path):
     flag = tmp_path / "enough"
     with Notebook(tmp_path, cluster.variables) as first:
         first.run("import os")
@@ -137,6 +137,12 @@ def test_coming_back_after_a_killed_kernel_and_after_the_deadline(cluster, proxy
         proxy.refusing = False
         second.run(f"%reconnect {wanted}")
         assert second.evaluate("runs") == 1
+
+        # This one ends the session by shutting its kernel down.
+        with Notebook(tmp_path, cluster.variables) as third:
+            third.run(f"%reconnect {wanted}")
+            assert "took over" in second.fail("print(runs)").evalue
+            assert third.evaluate("runs") == 1
     cluster.assert_clean()
 
 

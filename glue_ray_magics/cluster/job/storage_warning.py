@@ -83,10 +83,8 @@ class _Finder:
     ) -> ModuleSpec | None:
         if name not in TRAINER_BASES:
             return None
-        specs = (
-            other.find_spec(name, path, target) for other in sys.meta_path if other is not self
-        )
-        spec = next(filter(None, specs), None)
+        others = [each for each in sys.meta_path if each is not self and hasattr(each, "find_spec")]
+        spec = next(filter(None, (each.find_spec(name, path, target) for each in others)), None)
         if spec and spec.loader:
             run = spec.loader.exec_module
 
