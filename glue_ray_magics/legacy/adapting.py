@@ -62,17 +62,27 @@ def _provide(row: OldName) -> Any:
 def _add_attributes(module: ModuleType, rows: dict[str, OldName]) -> None:
     fallback = vars(module).get("__getattr__")
 
+    overridden = [name for name, row in rows.items() if row.overrides and name in vars(module)]
+    rays_own = {name: vars(module).pop(name) for name in overridden}
+
     def __getattr__(name: str) -> Any:
+        if name in rays_own and _ray_is_asking():
+            return rays_own[name]
         if name in rows:
             return _provide(rows[name])
         if fallback is not None:
             return fallback(name)
         raise AttributeError(f"module {module.__name__!r} has no attribute {name!r}")
 
-    for name, row in rows.items():
-        if row.overrides:
-            vars(module).pop(name, None)
     vars(module)["__getattr__"] = __getattr__
+
+
+def _ray_is_asking() -> bool:
+    """Some releases import their own stub of a removed name, which is no use of it."""
+    frame = sys._getframe(2)
+    while frame.f_back and frame.f_code.co_filename.startswith("<frozen importlib"):
+        frame = frame.f_back
+    return bool(frame.f_globals.get("__name__", "").startswith("ray."))
 
 
 class _OldMember:
@@ -97,12 +107,15 @@ def _apply(patch: Patch, module: ModuleType) -> None:
         _wrap_class_method(owner, name, patch.around)
         return
     original = getattr(owner, name, None) if owner_name else vars(module).get(name)
-    if original is None:
-        return
 
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         return load(patch.around)(original, *args, **kwargs)
 
+    if original is None:
+        if patch.kind == "added function":
+            wrapper.__module__, wrapper.__qualname__ = module.__name__, name
+            setattr(owner, name, wrapper)
+        return
     if name == "__new__":
         # inspect.signature(cls) reads __new__ first, and should go on showing Ray's arguments.
         owner.__new__ = staticmethod(functools.wraps(owner.__init__)(wrapper))

@@ -9,7 +9,7 @@ from typing import Any
 import pandas as pd
 import ray.data
 
-from glue_ray_magics.legacy import batches, datasets
+from glue_ray_magics.legacy import batches, datasets, ray_private
 from glue_ray_magics.legacy.checkpoint import Checkpoint
 from glue_ray_magics.legacy.pipeline import DatasetPipeline, window
 from glue_ray_magics.legacy.predictors import FunctionPredictor
@@ -89,7 +89,7 @@ class BatchPredictor:
             return dataset.map_batches(
                 Predict,
                 fn_constructor_args=([model], in_actor, features, kept, predict_kwargs),
-                batch_format=self._predictor_cls.batch_format(),
+                batch_format=ray_private.predictor_batch_format(self._predictor_cls),
                 batch_size=batch_size,
                 zero_copy_batch=False,
                 compute=pool,

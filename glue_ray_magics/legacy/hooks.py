@@ -59,7 +59,7 @@ class _Finder:
         removed = names.removed(name)
         if removed is None and name not in adapting.MODULES:
             return None
-        spec = PathFinder.find_spec(name, path, target)
+        spec = None if removed and removed.overrides else PathFinder.find_spec(name, path, target)
         if spec is not None:
             if spec.loader is not None:
                 spec.loader = _AdaptingLoader(spec.loader)  # type: ignore[assignment]

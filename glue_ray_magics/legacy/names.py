@@ -115,6 +115,7 @@ _TRAINING = [
         "A window's size is ignored: Ray Data streams within its own memory limit.",
         "ingest:DatasetConfig",
         ("ray.air.config.DatasetConfig",),
+        overrides=True,
     ),
     _session(
         "report",
@@ -180,7 +181,9 @@ _TRAINING = [
     _removed("ray.air.callbacks.mlflow", "`ray.air.integrations.mlflow`"),
     _removed("ray.air.callbacks.wandb", "`ray.air.integrations.wandb`"),
     _removed("ray.air.callbacks.comet", "`ray.air.integrations.comet`"),
-    _removed("ray.util.sgd", "`glue_ray_magics.train.TFTrainer`, or Ray Train"),
+    _removed("ray.util.sgd", "`glue_ray_magics.train.TFTrainer`, or Ray Train")._replace(
+        overrides=True
+    ),
     _removed("ray.util.ml_utils", "`ray.air` and `ray.train`"),
 ]
 

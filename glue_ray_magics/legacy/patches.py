@@ -15,8 +15,8 @@ class Patch(NamedTuple):
     module: str
     target: str
     around: str
-    # A class method is added where it is missing; its original is then None.
-    kind: Literal["call", "class method"] = "call"
+    # The last two are added where they are missing; the original is then None.
+    kind: Literal["call", "added function", "class method"] = "call"
 
 
 def _trainer(package: str, name: str) -> list[Patch]:
@@ -67,7 +67,7 @@ PATCHES = [
     Patch("ray.tune", "Tuner.__init__", "tuning:init_tuner"),
     Patch("ray.tune", "Tuner.fit", "tuning:fit_tuner"),
     Patch("ray.tune", "Tuner.restore", "tuning:restore_tuner", "class method"),
-    Patch("ray.tune", "report", "tune_functions:report"),
+    Patch("ray.tune", "report", "tune_functions:report", "added function"),
     Patch("ray.tune", "with_parameters", "tune_functions:with_parameters"),
     Patch("ray.tune", "with_resources", "tune_functions:with_resources"),
     Patch("ray.tune", "register_trainable", "tune_functions:register_trainable"),

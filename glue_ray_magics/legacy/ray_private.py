@@ -127,6 +127,13 @@ def with_own_context(dataset: Any) -> Any:
     return type(dataset).copy(dataset, _deep_copy=True)
 
 
+def predictor_batch_format(predictor_cls: Any) -> str:
+    """Also for a subclass of Ray's own Predictor, on a release that still has that."""
+    choose = getattr(predictor_cls, "batch_format", None) or predictor_cls._batch_format_to_use
+    chosen = choose()
+    return str(getattr(chosen, "value", chosen))
+
+
 def lacks_base_state(preprocessor: Any) -> bool:
     return not hasattr(preprocessor, "_stat_computation_plan")
 

@@ -16,10 +16,11 @@ from glue_ray_magics.legacy import notice, ray_private, session, storage
 from glue_ray_magics.legacy.checkpoint import Checkpoint
 
 
-def report(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def report(original: Callable[..., Any] | None, /, *args: Any, **kwargs: Any) -> Any:
     given = args[0] if args else kwargs.get("metrics")
     if isinstance(given, Mapping) and kwargs.keys() <= {"metrics", "checkpoint"}:
-        return original(*args, **kwargs)
+        # For some releases after 2.6, Ray had no `tune.report` at all.
+        return (original or session.report)(*args, **kwargs)
     if len(args) > 1:
         raise TypeError("tune.report takes a dict of metrics, or metrics as keyword arguments.")
     if args:

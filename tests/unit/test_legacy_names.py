@@ -81,6 +81,19 @@ def test_a_name_that_never_existed_fails_as_usual(tmp_path):
     assert last_line == "ModuleNotFoundError: No module named 'ray.air.callbacks.nothing'"
 
 
+def test_ray_itself_still_gets_a_name_that_we_override(tmp_path):
+    (tmp_path / "ray" / "air").mkdir(parents=True)
+    (tmp_path / "ray" / "air" / "config.py").write_text("DatasetConfig = 'stub'")
+    (tmp_path / "ray" / "user.py").write_text("from ray.air.config import DatasetConfig")
+    code = """
+        install()
+        import ray.user
+        from glue_ray_magics.legacy import notice
+        print(ray.user.DatasetConfig, notice.in_use())
+    """
+    assert run_over_empty_ray(tmp_path, code) == "stub False"
+
+
 def test_a_ray_with_the_old_names_is_left_alone(tmp_path):
     code = """
         install()
