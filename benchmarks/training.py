@@ -39,7 +39,8 @@ def throughput(notebook: Notebook, rounds: int) -> None:
     )
     losses: dict[str, list[float]] = {}
 
-    def ours() -> float:
+    def ours(shared_memory: int) -> float:
+        notebook.run(f"%%distributed\nos.environ['GLUE_RAY_SHARED_MEMORY'] = '{shared_memory}'")
         notebook.run(MNIST_CELL)
         speed, losses["ours"] = notebook.evaluate("result")
         return float(speed)
@@ -49,7 +50,8 @@ def throughput(notebook: Notebook, rounds: int) -> None:
         return float(speed)
 
     contenders = {
-        "%%distributed": ours,
+        "%%distributed": lambda: ours(shared_memory=1),
+        "%%distributed without shared memory, as between machines": lambda: ours(shared_memory=0),
         "stock MultiWorkerMirroredStrategy": stock,
         "two workers that never talk": lambda: float(notebook.evaluate("silent_fit(silent)")),
     }

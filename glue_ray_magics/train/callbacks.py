@@ -31,6 +31,7 @@ class Callbacks:
         for callback in given:
             _check(callback, keras)
         self.watch_batches = any(_watches_batches(callback, keras) for callback in given)
+        self.any_given = bool(given)
         self._staged: list[tuple[Any, str, Any, Stage]] = []
         mine = []
         for callback in given:

@@ -145,8 +145,7 @@ class Loops:
         samples, taken, outputs = 0, 0, None
         rank.progress = Progress(epoch, 0, 0, 0.0, {})
         for step in feed.epoch():
-            if listeners.watch_batches:
-                hooks.on_train_batch_begin(taken)
+            hooks.on_train_batch_begin(taken)
             outputs = stepper.run(_with_class_weights(step, class_weight))[0]
             samples, taken, rows = samples + sum(step.counts), taken + 1, step.counts
             if listeners.watch_batches:
@@ -154,6 +153,8 @@ class Loops:
                 if any(rank.exchange("the next step", bool(model.stop_training))):
                     model.stop_training = True
                     break
+            else:
+                hooks.on_train_batch_end(taken - 1, outputs if listeners.any_given else None)
             if (now := time.monotonic()) - shown > _PROGRESS_SECONDS:
                 rank.progress = Progress(epoch, taken, samples, now - started, _numbers(outputs))
                 shown = now
@@ -325,7 +326,10 @@ class _Report:
 
     def start(self, event: FitStarted) -> None:
         if self._rank.is_chief:
-            self._rank.outbox.send(event)
+            if self._model.built and self._workspace.is_new(self._model):
+                # The first epoch adds the optimizer's variables, so its snapshot starts afresh.
+                event.snapshot, self._first = self._snapshot(), None
+            self._rank.outbox.ask(event)
 
     def epoch_ended(self, progress: Progress) -> None:
         if self._rank.is_chief:

@@ -69,6 +69,7 @@ class FitStarted:
     epochs: int
     steps: int | None
     visible: bool
+    snapshot: Snapshot | None = None  # of a model that the session does not have yet
 
 
 @dataclass

@@ -122,6 +122,8 @@ class Rank:
         self.index = index
         self.size = len(peers)
         self.strategy: Any = None
+        # Sums an array across the ranks, if they share a machine and so have a quicker way.
+        self.shared_sum: Callable[[Any], Any] | None = None
         self.mailbox = Mailbox()
         self.outbox = Outbox()
         self._peers = peers
@@ -133,6 +135,7 @@ class Rank:
         self.progress: Progress | None = None
         self.waiting = False
         self.received = 0
+        self.last_sent: list[Any] = []  # the calls that carry the latest exchange
         self._cell = number
         self._counters: dict[Hashable, int] = {}
         self.mailbox.keep_only(lambda key: key[0] >= number)
@@ -162,9 +165,8 @@ class Rank:
     def exchange(self, purpose: str, value: Any = None) -> list[Any]:
         """Every rank's `value`, in rank order. All ranks must call this, for the same purpose."""
         key, send = ("exchange", self.count("exchange")), self.sender()
-        for other in range(self.size):
-            if other != self.index:
-                send(other, key, (purpose, value))
+        others = [other for other in range(self.size) if other != self.index]
+        self.last_sent = [send(other, key, (purpose, value)) for other in others]
         values = []
         for other in range(self.size):
             theirs, item = (purpose, value) if other == self.index else self.receive(other, key)

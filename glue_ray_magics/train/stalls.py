@@ -65,10 +65,11 @@ class StallWatch:
             finished = name_ranks([*self._finished])
             text = f"{self._where(waiting, now)}, and {finished} finished the cell"
         elif all(self.statuses[rank].blocked == "graph" for rank in waiting):
-            return None  # Perhaps just a long step.
+            return None  # Perhaps just a long step on a GPU.
         else:
             text = self._where(waiting, now)
-        is_certain = not late and all(self.statuses[rank].blocked == "peers" for rank in waiting)
+        need_peers = all(self.statuses[rank].blocked == "peers" for rank in waiting)
+        is_certain = need_peers and self._finished and not late
         if is_certain and seconds > DEADLOCK_SECONDS:
             raise StallError(
                 f"{text}. That line needs all ranks: building a model, fit, evaluate, predict and "

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -20,7 +21,10 @@ from glue_ray_magics.train import batches, tf_private
 from glue_ray_magics.train.feed import Layout, Step
 from glue_ray_magics.train.rank import Rank
 
-# While a replica's step is traced: `weight` for its gradients, and whether they are `summed`.
+# Set to 0 on the workers, gradients go through TensorFlow's collectives even on one machine.
+SHARED_MEMORY = "GLUE_RAY_SHARED_MEMORY"
+
+# While a replica's step is traced: how its gradients are to be summed, and whether they have been.
 _replica = threading.local()
 
 
@@ -103,7 +107,13 @@ def _sum_gradients(gradients: list[Any]) -> list[Any]:
             dense.setdefault(gradient.dtype, []).append(index)
     for indices in dense.values():
         flat = [tf.reshape(gradients[index], [-1]) for index in indices]
-        total = all_reduce(weighted(tf.concat(flat, 0)))
+        mine = weighted(tf.concat(flat, 0))
+        if _replica.shared_sum is None:
+            total = all_reduce(mine)
+        else:
+            total = tf.ensure_shape(
+                tf.numpy_function(_replica.shared_sum, [mine], mine.dtype), [None]
+            )
         for index, piece in zip(indices, tf.split(total, [tf.size(part) for part in flat])):
             shaped = tf.reshape(piece, tf.shape(gradients[index]))
             summed[index] = tf.ensure_shape(shaped, gradients[index].shape)
@@ -180,8 +190,10 @@ class Stepper:
         method = getattr(model, f"{self._kind}_step")
         counter = tf_private.train_counter(model) if self._kind == "train" else None
 
+        shared_sum = None if os.environ.get(SHARED_MEMORY) == "0" else self._rank.shared_sum
+
         def on_replica(batch: Any, weight: Any) -> Any:
-            _replica.weight = weight
+            _replica.weight, _replica.shared_sum = weight, shared_sum
             try:
                 # As in Keras, inputs alone come bare, unless they could be taken for `(x, y)`.
                 is_bare = len(batch) == 1 and not isinstance(batch[0], tuple)

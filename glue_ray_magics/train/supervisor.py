@@ -184,7 +184,8 @@ class Supervisor:
 
     def _follow_fit(self, event: m.FitStarted | m.EpochEnded | m.FitEnded) -> None:
         if isinstance(event, m.FitStarted):
-            self.fits.append(Fit(Panel(event)))
+            self.fits.append(Fit(Panel(dataclasses.replace(event, snapshot=None))))
+            self.fits[-1].keep(event.snapshot)
             self._screen.draw(self.fits[-1].panel)
             return
         fit = next(fit for fit in reversed(self.fits) if not fit.ended)

@@ -15,10 +15,13 @@ import os
 import queue
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Hashable
 from concurrent.futures import Future
 from typing import Any, Callable
+
+import ray
 
 from glue_ray_magics.link.errors import GlueRayError
 from glue_ray_magics.train import capture, keras_mix, ports, tf_private
@@ -26,8 +29,9 @@ from glue_ray_magics.train.errors import TrainingError
 from glue_ray_magics.train.files import SessionFiles
 from glue_ray_magics.train.messages import Cell, Failure, Finished, Notice, Returns, Status
 from glue_ray_magics.train.placement import Seat
-from glue_ray_magics.train.rank import Rank
+from glue_ray_magics.train.rank import WAKE_SECONDS, Rank
 from glue_ray_magics.train.shards import shard
+from glue_ray_magics.train.shared_sum import SharedSum
 from glue_ray_magics.train.workspace import Workspace
 
 POLL_SECONDS = 0.25
@@ -44,6 +48,7 @@ class Worker:
         os.environ["MPLBACKEND"] = f"module://{capture.__name__}"
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
         self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = queue.SimpleQueue()
+        self._load = time.monotonic(), time.process_time(), False
         self._interruptible = False
         self._interrupt_lock = threading.Lock()
         self._thread = threading.Thread(target=self._serve, name="cells", daemon=True)
@@ -71,6 +76,8 @@ class Worker:
 
         capture.quieten_frameworks()
         self._rank.strategy = steps.make_strategy(self._seat.gpus)
+        if self._rank.size > 1 and not self._seat.gpus:
+            self._rank.shared_sum = SharedSum.connect(self._rank)
         if self._seat.node.host == "127.0.0.1" and not ports.keep_to_loopback(self._port):
             warning = (
                 f"TensorFlow listens on port {self._port} of every network interface, without "
@@ -138,6 +145,11 @@ class Worker:
                 self._interruptible = True
                 with capture.captured(self._rank):
                     self._execute(cell)
+                # Mail from a rank that has finished must have arrived, or the wait for it would
+                # look hopeless.
+                while self._rank.last_sent:
+                    if ray.wait([self._rank.last_sent[-1]], timeout=WAKE_SECONDS)[0]:
+                        self._rank.last_sent.pop()
             finally:
                 with self._interrupt_lock:
                     self._interruptible = False
@@ -168,6 +180,14 @@ class Worker:
         with scope() if cell.scope else contextlib.nullcontext():
             workspace.execute()
 
+    def _is_busy(self) -> bool:
+        """Whether the process was computing lately, which tells a long step from a wait in it."""
+        then, spent, was_busy = self._load
+        now = time.monotonic()
+        if now - then > 1:
+            self._load = now, time.process_time(), time.process_time() - spent > 0.1 * (now - then)
+        return was_busy
+
     def _status(self) -> Status:
         rank, frames = self._rank, sys._current_frames()
         own = _stack(frames.pop(self._thread.ident or 0))
@@ -175,9 +195,10 @@ class Worker:
         # Another thread in the user's code is a generator or a `py_function` that the cell awaits.
         elsewhere = [line for frame in frames.values() if (line := _user_line(_stack(frame)))]
         blocked = None
-        if rank.waiting or tf_private.is_in_collective(files):
+        is_busy = self._is_busy()
+        if rank.waiting or (tf_private.is_in_collective(files) and not is_busy):
             blocked = "peers"
-        elif tf_private.is_in_graph(files) and not elsewhere:
+        elif tf_private.is_in_graph(files) and not (elsewhere or is_busy):
             blocked = "graph"
         line = elsewhere[0] if elsewhere and not blocked else _user_line(own)
         return Status(rank.gate.begun + rank.received, rank.activity, blocked, line, rank.progress)
@@ -206,7 +227,8 @@ def _user_line(stack: list[tuple[str, int]]) -> str:
 def _describe(error: BaseException) -> Failure:
     summary = traceback.TracebackException.from_exception(error)
     summary.stack[:] = [frame for frame in summary.stack if not frame.filename.startswith(_PACKAGE)]
-    kind, message = type(error).__name__, str(error).strip()
+    # The summary's text, since `str(error)` runs the user's code and may raise in turn.
+    kind, message = type(error).__name__, str(summary).strip()
     if keras_mix.mixes_keras_versions(error):
         message += f"\n{keras_mix.HINT}"
     from_tensorflow = type(error).__module__.startswith("tensorflow")

@@ -113,6 +113,9 @@ class Workspace:
         }
         return {name for name in rebound - names.RESERVED if not name.startswith("__")}
 
+    def is_new(self, value: Any) -> bool:
+        return any(self.namespace[name] is value for name in self.assigned())
+
     def collect(self, with_state: bool) -> Returns:
         """What the cell assigned or changed; without `with_state`, no model or variable."""
         cell, assigned, returns = self._cell, self.assigned(), Returns()

@@ -1,21 +1,27 @@
-"""Sharing rows out, among ranks that are threads here."""
+"""Sharing rows out and summing arrays, among ranks that are threads here."""
 
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from glue_ray_magics.train import sources
+from glue_ray_magics.train import shared_sum, sources
 from glue_ray_magics.train.feed import Feed
 from glue_ray_magics.train.rank import Rank
 
 
-def run_epochs(source_for, size, batch_size, shuffle=False, limit=None):
-    """For two epochs, the rows of each step, in rank order."""
+def on_ranks(size, work):
     ranks = []
     peers = [lambda key, value, to=to: ranks[to].mailbox.put(key, value) for to in range(size)]
     ranks += [Rank(index, peers) for index in range(size)]
+    with ThreadPoolExecutor(size) as pool:
+        return list(pool.map(work, ranks))
+
+
+def run_epochs(source_for, size, batch_size, shuffle=False, limit=None):
+    """For two epochs, the rows of each step, in rank order."""
 
     def read(rank):
         with Feed(rank, source_for(rank.index), batch_size, shuffle, "fit", limit) as feed:
@@ -27,8 +33,7 @@ def run_epochs(source_for, size, batch_size, shuffle=False, limit=None):
         assert all(step.layout == steps[0].layout for step in steps)
         return [row for part in parts for row in part]
 
-    with ThreadPoolExecutor(size) as pool:
-        views = list(pool.map(read, ranks))
+    views = on_ranks(size, read)
     return [[rows(steps) for steps in zip(*epoch, strict=True)] for epoch in zip(*views)]
 
 
@@ -76,3 +81,29 @@ def test_an_epoch_with_a_limit_goes_on_where_the_last_stopped():
     source = sources.Arrays((np.arange(10),))
     assert run_epochs(lambda _: source, 2, 3, limit=1) == [[[0, 1, 2]], [[3, 4, 5]]]
     assert list(map(flat, run_epochs(lambda _: source, 2, 5, limit=2))) == [list(range(10))] * 2
+
+
+@pytest.mark.parametrize("size", [2, 3, 5])
+def test_arrays_of_any_length_are_summed_alike_on_all_ranks(size, monkeypatch, tmp_path):
+    monkeypatch.setattr(shared_sum, "SLOT_BYTES", 64)
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    random = np.random.default_rng(0)
+    rounds = [random.normal(size=(size, n)).astype(f"f{4 + 4 * (n % 2)}") for n in range(100)]
+
+    def work(rank):
+        add = shared_sum.SharedSum.connect(rank)
+        return [add(values[rank.index]) for values in rounds]
+
+    for totals in on_ranks(size, work):
+        for total, values in zip(totals, rounds, strict=True):
+            np.testing.assert_array_equal(total, sum(values))
+    assert not list(tmp_path.iterdir())
+
+
+def test_no_rank_shares_memory_if_one_is_on_another_machine(monkeypatch):
+    def open_unless_far(self, folder, index, size):
+        if index == 2:
+            raise FileNotFoundError(folder)
+
+    monkeypatch.setattr(shared_sum.SharedSum, "__init__", open_unless_far)
+    assert on_ranks(3, shared_sum.SharedSum.connect) == [None] * 3

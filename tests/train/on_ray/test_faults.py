@@ -92,6 +92,7 @@ def test_an_error_inside_the_step_is_told_from_its_echoes(shell):
     """).error
     assert (error.kind, error.ranks) == ("InvalidArgumentError", (1,))
     assert "a bad row" in str(error)
+    assert int(shell["model"].optimizer.iterations) == 0
 
 
 def test_an_interrupt_stops_all_ranks_and_keeps_the_workers(shell):

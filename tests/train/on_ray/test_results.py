@@ -67,6 +67,14 @@ def test_weights_and_history_match_one_process(either_keras):
     assert all(np.array_equal(a, b) for a, b in zip(first, second, strict=True))
 
 
+def test_so_do_they_through_tensorflows_collectives_as_between_machines(either_keras):
+    either_keras.run("%%distributed\nos.environ['GLUE_RAY_SHARED_MEMORY'] = '0'")
+    try:
+        assert_same_training(either_keras, "x, y, batch_size=21, epochs=2")
+    finally:
+        either_keras.run("%%distributed\ndel os.environ['GLUE_RAY_SHARED_MEMORY']")
+
+
 def test_a_model_without_an_input_shape_is_built_by_fit(either_keras):
     either_keras.run("""
         %%distributed
