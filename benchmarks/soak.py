@@ -70,7 +70,9 @@ def sessions(folder: Path, options: argparse.Namespace) -> None:
         traces = Traces(folder / str(number))
         name = chance.choice(sorted(endings))
         with Notebook(folder, {**ONE_NODE, **traces.variables}) as notebook:
-            cell = notebook.start("import time; ray.get(ray.remote(time.sleep).remote(600))")
+            cell = notebook.start(
+                "import time; ray.get(ray.remote(lambda: time.sleep(600)).remote())"
+            )
             wait_until(lambda traces=traces: traces.find("kernel.main"), 60)
             # From the start of Ray to well into the task.
             time.sleep(chance.uniform(0, 4))

@@ -16,6 +16,7 @@ from glue_ray_magics.link.errors import (
     ClusterError,
     GlueRayError,
     NoSessionError,
+    OutOfReachError,
     SessionLostError,
     SessionStartError,
     rebuild_error,
@@ -53,7 +54,7 @@ class AgentChannel:
         self._over = threading.Event()
         self._leaving = False
         self._farewell: list[str] = []
-        self._link_error: GlueRayError | None = None
+        self._end: GlueRayError | None = None
 
     def open(self) -> None:
         try:
@@ -104,19 +105,24 @@ class AgentChannel:
 
     def stop(self, *, wait: bool) -> list[str]:
         self._leaving = True
-        with contextlib.suppress(GlueRayError):
-            self._link.follow()
-            self._link.request(Frame("stop"))
-            if wait:
-                self._over.wait(_STOP_SECONDS)
-            else:
+        try:
+            with contextlib.suppress(GlueRayError):
+                self._link.follow()
+                self._link.request(Frame("stop"))
+            if not wait:
                 self._stop_heard.wait(_HURRIED_STOP_SECONDS)
+            elif not self._over.wait(_STOP_SECONDS) or isinstance(self._end, OutOfReachError):
+                raise ClusterError(
+                    "The session did not confirm its stop, and may still be running. Try "
+                    "%stop_session again, or `glue-ray stop ID`; %list_sessions shows its state."
+                )
+        except BaseException:
+            # The channel serves on, and tells of the session's end if that comes after all.
+            self._leaving = False
+            if self._end and self._ready.done() and not self._ready.exception():
+                self._listener.on_lost(self._end)
+            raise
         self._link.close()
-        if wait and not self._stop_heard.is_set() and not self._link_error:
-            raise ClusterError(
-                f"The session did not confirm its stop within {_STOP_SECONDS:.0f} seconds. "
-                "Check with %list_sessions, and stop it with `glue-ray stop ID`."
-            )
         return self._farewell
 
     def detach(self) -> None:
@@ -150,7 +156,7 @@ class AgentChannel:
             self._listener.on_notice(text)
 
     def on_end(self, error: GlueRayError) -> None:
-        self._link_error = error
+        self._end = error
         if not self._ready.done():
             self._ready.set_exception(error)
         elif not self._leaving:

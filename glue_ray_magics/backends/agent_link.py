@@ -17,7 +17,7 @@ from typing import Any, Protocol
 
 from glue_ray_magics.link.calls import Answer, call_frame, read_answer
 from glue_ray_magics.link.connection import Connection
-from glue_ray_magics.link.errors import GlueRayError, SessionLostError
+from glue_ray_magics.link.errors import GlueRayError, OutOfReachError, SessionLostError
 from glue_ray_magics.link.frames import Bytes, Frame, LinkBroken
 
 _QUIET_RECONNECT_SECONDS = 1.0
@@ -223,7 +223,7 @@ class AgentLink:
             except LinkBroken as fault:
                 waited = time.monotonic() - began
                 if waited >= self._reconnect_seconds:
-                    raise SessionLostError(
+                    raise OutOfReachError(
                         f"The session has been out of reach for {waited:.0f} seconds "
                         f"({str(fault).rstrip('.')}). It may still be running. {self._way_back}"
                     ) from None

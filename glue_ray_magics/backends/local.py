@@ -34,6 +34,7 @@ from glue_ray_magics.link.session_log import SessionLog
 from glue_ray_magics.link.spec import SessionSpec
 from glue_ray_magics.session.backend import Channel, Finding, Listener, SessionSummary
 from glue_ray_magics.session.settings import Settings
+from glue_ray_magics.session.settings_table import Scope
 
 _AGENT_CALLS = ("adopt", "keep", "logs", "status", "stop", "tags")
 _END_SECONDS = 20.0
@@ -145,6 +146,10 @@ class LocalBackend:
 
     def _spawn(self, record: Record) -> subprocess.Popen[bytes]:
         variables = {**os.environ, local_sessions.MARKER: record.folder}
+        if "%profile" in self._settings.given_in(Scope.AWS_ACCESS):
+            # Keys in the environment would go before the profile.
+            for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"):
+                variables.pop(name, None)
         if self._settings.is_set("profile"):
             variables["AWS_PROFILE"] = self._settings["profile"]
         if self._settings.is_set("region"):

@@ -80,6 +80,10 @@ class Agent:
             "running": self._relay.running_cell() if self._relay else None,
         }
 
+    def on_takeover(self) -> None:
+        if self._relay:
+            self._relay.ask_for_input_again()
+
     def on_request(self, frame: Frame) -> None:
         if frame.kind == "stop":
             self._stop({}, ())

@@ -30,6 +30,8 @@ class Host(Protocol):
     def describe(self) -> dict[str, Any]:
         """What a notebook that attaches must know."""
 
+    def on_takeover(self) -> None: ...
+
     def on_request(self, frame: Frame) -> None: ...
 
     def find_handler(self, method: str) -> Handler: ...
@@ -109,6 +111,7 @@ class Attachments:
             if takeover:
                 self._displaced.add(self._client)
                 self._client, self._received = client, 0
+                self._host.on_takeover()
             place = {"received": self._received, "after": self._log.released}
             welcome = {**place, **self._host.describe()}
         if previous:

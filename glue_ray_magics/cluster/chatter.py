@@ -50,6 +50,7 @@ _HARMLESS = re.compile(
             "Failed to establish connection to the metrics exporter agent",
             "Failed to establish connection to the event+metrics exporter agent",
             "Ray's object store is configured to use only",
+            "has constructor arguments in the object store and max_restarts > 0",
             "Cluster resources are not enough to run any task from",
         )
     )
@@ -81,7 +82,11 @@ def divert_loggers(sink: Callable[[str], None]) -> None:
     def divert(record: logging.LogRecord) -> bool:
         if record.levelno < logging.INFO:
             return True
-        text = record.getMessage()
+        try:
+            text = record.getMessage()
+        except Exception:
+            # The handlers report a malformed call, without raising.
+            return True
         if record.levelno > logging.INFO and not _HARMLESS.search(text):
             return True
         sink(f"{record.levelname} {record.name}: {text}")

@@ -78,10 +78,16 @@ class KernelRelay:
         request = self._requests.running_cell()
         return request.message.header if request else None
 
+    def ask_for_input_again(self) -> None:
+        """For a notebook that takes over while the cell is waiting in `input()`."""
+        cell = self._requests.running_cell()
+        if cell and (question := cell.unanswered_input):
+            self._append(question)
+
     def was_active(self) -> bool:
         """Whether a cell has run since this was last asked."""
         active, self._active = self._active, False
-        return active or self._requests.running_cell() is not None
+        return active or self._requests.running_code() is not None
 
     def close(self) -> None:
         self._closing = True
@@ -159,6 +165,8 @@ class KernelRelay:
             self._requests.add(message)
             # An editor that polls for variables must not keep a forgotten session alive.
             self._active |= message.type == "comm_msg" or "execution_count" in message.metadata
+        elif cell := self._requests.running_cell():
+            cell.unanswered_input = None
         self._kernel.send(message)
 
     def _read_pipe(self, descriptor: int) -> None:
@@ -202,7 +210,7 @@ class KernelRelay:
             self._lose(f"its kernel could not connect to Ray in {_CONNECT_SECONDS:.0f} seconds")
 
     def _on_interrupt(self) -> None:
-        if not self._requests.running_cell() or not self._serving:
+        if not self._requests.running_code() or not self._serving:
             return
         if not self._said_stuck:
             self._interrupt_owed = True
@@ -214,7 +222,7 @@ class KernelRelay:
         self._give_orders()
 
     def _watch_interrupt(self) -> None:
-        cell = self._requests.running_cell()
+        cell = self._requests.running_code()
         if not cell:
             self._interrupt_owed = self._said_stuck = False
             self._unheard_since = None

@@ -12,6 +12,7 @@ from glue_ray_magics.link.messages import Message, pack
 
 MAX_OUTPUT_BYTES = 128 * 2**20
 _REPLY_SECONDS = 10.0
+INTERRUPTIBLE = ("execute_request", "comm_msg")
 
 
 @dataclass
@@ -22,6 +23,7 @@ class OpenRequest:
     held_idle: Message | None = None
     idle_since: float = 0.0
     held_reply: Message | None = None
+    unanswered_input: Message | None = None
     failure: dict[str, Any] | None = None
 
 
@@ -41,8 +43,16 @@ class OpenRequests:
         self._open[message.id] = OpenRequest(message, replied=not expects_reply)
 
     def running_cell(self) -> OpenRequest | None:
-        requests = list(self._open.values())
-        return next((each for each in requests if each.message.type == "execute_request"), None)
+        return self._first_of(("execute_request",))
+
+    def running_code(self) -> OpenRequest | None:
+        """A cell, or a widget's callback."""
+        return self._first_of(INTERRUPTIBLE)
+
+    def _first_of(self, types: tuple[str, ...]) -> OpenRequest | None:
+        return next(
+            (each for each in list(self._open.values()) if each.message.type in types), None
+        )
 
     def on_message(self, message: Message) -> None:
         request = self._open.get(message.parent_id)
@@ -56,6 +66,8 @@ class OpenRequests:
             if request and "execution_count" in request.message.metadata:
                 self.latest_cell = message.parent
         elif message.type != "status":
+            if request and message.channel == "stdin":
+                request.unanswered_input = message
             self._emit(message)
         elif request and message.is_idle_status():
             request.held_idle, request.idle_since = message, self._clock()

@@ -7,7 +7,7 @@ import inspect
 import json
 import os
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import ray
@@ -23,22 +23,20 @@ _HARMLESS_ARGUMENTS = (
 )
 
 _stock_init = ray.init
+_address = ""
 _context: Any = None
 _options: dict[str, Any] = {}
 _extension: dict[str, Any] = {}
-_callbacks: list[Callable[[], None]] = []
-_own_objects: set[str] = set()
 _show_worker_output = True
 
 
 def connect() -> None:
     """Connect to the session's cluster, and take over `ray.init`."""
+    global _address
+    # Read once: a cell may set the variable to choose the cluster of a later session.
+    _address = os.environ["RAY_ADDRESS"]
     _connect({})
     ray.init = _init
-
-
-def on_reconnect(callback: Callable[[], None]) -> None:
-    _callbacks.append(callback)
 
 
 def shows_worker_output() -> bool:
@@ -78,16 +76,11 @@ def _extended(own: dict[str, Any]) -> dict[str, Any]:
 
 
 def _connect(options: dict[str, Any]) -> None:
-    global _context, _options, _own_objects
+    global _context, _options
     ours = json.loads(os.environ.get("GLUE_RAY_RUNTIME_ENV", "{}"))
     runtime_env = merge_runtime_envs(ours, options.get("runtime_env") or {})
-    _context = _stock_init(
-        address=os.environ["RAY_ADDRESS"], **{**options, "runtime_env": runtime_env or None}
-    )
-    _options = options
-    for callback in _callbacks:
-        callback()
-    _own_objects = ray_private.held_object_ids()
+    _context = _stock_init(address=_address, **{**options, "runtime_env": runtime_env or None})
+    _options = _copy_of(options)
 
 
 @functools.wraps(_stock_init)
@@ -98,7 +91,7 @@ def _init(*positional: Any, **named: Any) -> Any:
     given = {**dict(zip(signature.parameters, positional)), **named}
     given = {name: value for name, value in given.items() if value is not None}
     _show_worker_output = given.pop("log_to_driver", _show_worker_output)
-    if given.get("address") in ("auto", os.environ["RAY_ADDRESS"]):
+    if given.get("address") in ("auto", _address):
         del given["address"]
     wanted = {name: given.pop(name) for name in _RECONNECT_ARGUMENTS if name in given}
     if fixed := sorted(set(given) - set(_HARMLESS_ARGUMENTS)):
@@ -109,7 +102,7 @@ def _init(*positional: Any, **named: Any) -> Any:
     if not ray.is_initialized():
         _reconnect(wanted)
     elif wanted and wanted != _options:
-        if ray_private.held_object_ids() - _own_objects or _has_actors():
+        if ray_private.held_object_ids() or _has_actors():
             _notice(
                 f"{', '.join(wanted)} had no effect, as the session holds objects or actors that "
                 "reconnecting would lose. Call ray.shutdown() first to give them up."
@@ -128,6 +121,13 @@ def _reconnect(options: dict[str, Any]) -> None:
         ray.shutdown()
         _connect(_options)
         raise
+
+
+def _copy_of(value: Any) -> Any:
+    """Users edit the same dictionary and call again. Modules in it cannot be deep-copied."""
+    if isinstance(value, dict):
+        return {key: _copy_of(each) for key, each in value.items()}
+    return list(value) if isinstance(value, list) else value
 
 
 def _has_actors() -> bool:

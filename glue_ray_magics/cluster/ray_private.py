@@ -29,6 +29,7 @@ class Demand(NamedTuple):
     bundles: list[Resources]
     copies: int = 1
     strategy: str = ""
+    group: str = ""  # the placement group's id
 
 
 def take_worker_output(handle: Callable[[dict[str, Any]], None]) -> None:
@@ -112,8 +113,8 @@ def live_actors() -> list[dict[str, Any]]:
 
 def pending_demands() -> list[Demand]:
     groups = [
-        Demand(list(group["bundles"].values()), strategy=group["strategy"])
-        for group in ray.util.placement_group_table().values()
+        Demand(list(group["bundles"].values()), strategy=group["strategy"], group=group_id)
+        for group_id, group in ray.util.placement_group_table().items()
         if group["state"] in ("PENDING", "RESCHEDULING")
     ]
     client = worker.global_worker.gcs_client

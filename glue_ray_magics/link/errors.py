@@ -5,6 +5,7 @@ GlueRayError
   PackageError        packages could not be installed
   SessionStartError   a session could not start
   SessionLostError    a session ended without being asked to
+    OutOfReachError   or it could not be reached for too long, and may still be running
   NoSessionError      there is no such session
   ClusterError        a cluster or service cannot be reached, or refuses
   NotSupportedError   this back end does not offer the feature
@@ -38,6 +39,10 @@ class SessionStartError(GlueRayError):
 
 
 class SessionLostError(GlueRayError):
+    pass
+
+
+class OutOfReachError(SessionLostError):
     pass
 
 

@@ -69,20 +69,3 @@ def read_frame(read_exactly: Callable[[int], Bytes]) -> Frame:
     if not isinstance(kind, str) or not isinstance(body, dict):
         raise BadFrame("the frame's JSON has the wrong shape")
     return Frame(kind, body, [read_exactly(size) for size in sizes])
-
-
-def decode_frame(data: Bytes) -> Frame:
-    """The one frame that `data` holds."""
-    rest = memoryview(data)
-
-    def take(size: int) -> Bytes:
-        nonlocal rest
-        if size > len(rest):
-            raise BadFrame("the frame is cut short")
-        taken, rest = rest[:size], rest[size:]
-        return taken
-
-    frame = read_frame(take)
-    if len(rest):
-        raise BadFrame("bytes follow the frame")
-    return frame

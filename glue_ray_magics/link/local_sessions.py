@@ -7,6 +7,7 @@ import fcntl
 import json
 import os
 import stat
+import sys
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 
@@ -78,7 +79,9 @@ def records_folder() -> Path:
     """In the user's state folder or, where the home is read-only, in the temporary one."""
     state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
     # One home is often shared by several machines, whose sessions cannot reach each other.
-    folder = Path(state) / "glue-ray" / "sessions" / os.uname().nodename
+    # A Mac's name, though, changes with its network.
+    machine = "mac" if sys.platform == "darwin" else os.uname().nodename
+    folder = Path(state) / "glue-ray" / "sessions" / machine
     with contextlib.suppress(OSError):
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         if os.access(folder, os.W_OK):

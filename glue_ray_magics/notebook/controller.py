@@ -13,6 +13,7 @@ from glue_ray_magics.link.errors import (
     GlueRayError,
     NoSessionError,
     NotSupportedError,
+    OutOfReachError,
     SettingError,
 )
 from glue_ray_magics.link.messages import Message
@@ -34,6 +35,7 @@ class Controller:
         self.session: Session | None = None
         # The session that ran last, so that its logs can be read after it has ended.
         self.previous: tuple[Backend, str] | None = None
+        self.previous_out_of_reach = False
         self._shell = shell
         self._relay = relay
         self._owed_cells: list[str] = []
@@ -83,6 +85,8 @@ class Controller:
             raise loss
 
     def forget(self) -> None:
+        if self.session:
+            self.previous_out_of_reach = isinstance(self.session.loss, OutOfReachError)
         self.session = self._files = None
         self._relay.comms.clear()
 
@@ -107,6 +111,8 @@ class Controller:
             self._relay.notice(f"Session {old.channel.info.session_id} keeps running.")
         self._adopt(session)
         self.cells_on_session = True
+        # Those were meant for a new session, and would overwrite this one's variables.
+        self._owed_cells.clear()
         # A session that was kept stays so, until this notebook says otherwise.
         self._keep(session, session.channel.info.kept or self.settings["keep_session"])
         print(f"Reconnected to session {summary(session.channel.info)}", flush=True)
@@ -165,7 +171,7 @@ class Controller:
 
     def _adopt(self, session: Session) -> None:
         self.forget()
-        self.session = session
+        self.session, self.previous_out_of_reach = session, False
         self.previous = (session.backend, session.channel.info.session_id)
         self._began_with = {name: self.settings[name] for name in SETTINGS}
         self._began_with.update(self.settings.arguments)

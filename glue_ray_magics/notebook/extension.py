@@ -62,6 +62,7 @@ class GlueRay(Configurable):
         atexit.unregister(self._controller.shut_down)
         self._controller.shut_down()
         self._hooks.undo()
+        self._router.is_unloaded = True
         table = self._shell.magics_manager.magics
         for kind, name, earlier in self._replaced:
             table[kind].pop(name, None)

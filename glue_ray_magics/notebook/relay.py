@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
+import threading
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from glue_ray_magics.link.errors import NotSupportedError
 from glue_ray_magics.link.messages import Message, pack
 from glue_ray_magics.notebook.kernel_hooks import KernelHooks, plain_header
+from glue_ray_magics.notebook.replay import Replay, display_id_of
 
 # Marks our requests, and so comes back in the parent header of what they cause.
 _SENDER = "glue_ray_sender"
@@ -20,6 +23,9 @@ class Relay:
         self._hooks = hooks
         self._sender = uuid.uuid4().hex
         self._latest_cell: dict[str, Any] = {}
+        self._publishing = threading.Lock()
+        self._replay: Replay | None = None
+        self._adopted_displays: set[str] = set()
         self.on_progress: Callable[[str], None] | None = None
         self.comms: dict[str, str] = {}  # the session's open comms, and their targets
 
@@ -46,13 +52,27 @@ class Relay:
         request.header[_SENDER] = _MUTED
         return request
 
+    @contextlib.contextmanager
+    def replaying(self) -> Iterator[None]:
+        self._replay = Replay(self._publish)
+        try:
+            yield
+        finally:
+            with self._publishing:
+                self._replay.finish()
+                self._replay = None
+
     def publish(self, message: Message) -> None:
+        if message.parent.get(_SENDER) != _MUTED:
+            with self._publishing:
+                (self._replay.add if self._replay else self._publish)(message)
+
+    def _publish(self, message: Message) -> None:
         parent = dict(message.parent)
-        if parent.get(_SENDER) == _MUTED:
-            return
         # What an earlier notebook asked for has no cell here, so it goes under the latest one.
         if parent.pop(_SENDER, None) != self._sender:
             parent = self._latest_cell
+            self._give_display_a_place(message)
         if message.type == "comm_open":
             content = message.content()
             self.comms[content["comm_id"]] = content["target_name"]
@@ -65,6 +85,14 @@ class Relay:
             metadata=message.metadata,
             buffers=list(message.buffers),
         )
+
+    def _give_display_a_place(self, message: Message) -> None:
+        """An update shows nothing in a notebook that never got the display itself."""
+        if message.type.endswith("display_data"):
+            display_id = display_id_of(message)
+            if display_id not in self._adopted_displays:
+                self._adopted_displays.add(display_id)
+                message.header["msg_type"] = "display_data"
 
     def progress(self, step: str) -> None:
         if self.on_progress:

@@ -7,6 +7,8 @@ back whole, and a local one runs exactly as it would without us.
 from __future__ import annotations
 
 import contextlib
+import os
+import re
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -14,7 +16,7 @@ from typing import Any
 
 from IPython.utils.capture import capture_output
 
-from glue_ray_magics.link.errors import GlueRayError, error_content
+from glue_ray_magics.link.errors import GlueRayError, SessionLostError, error_content
 from glue_ray_magics.link.redact import redact
 from glue_ray_magics.notebook.cell_reader import Code, MagicCall, Part, Where, read_cell
 from glue_ray_magics.notebook.controller import Controller
@@ -22,9 +24,10 @@ from glue_ray_magics.notebook.kernel_hooks import KernelHooks, settled
 from glue_ray_magics.notebook.relay import Relay
 from glue_ray_magics.notebook.setting_magics import refuse_unknown
 from glue_ray_magics.session.session import Session
-from glue_ray_magics.session.states import State
 
 Reply = dict[str, Any]
+
+_RELOAD = re.compile(r"(#\n)*%(re)?load_ext glue_ray_magics")
 
 
 class RemoteFailure(GlueRayError):
@@ -59,12 +62,14 @@ class Router:
         self._relay = relay
         self._line_magics = line_magics
         self._cell_magics = cell_magics
-        self.has_routed = False
+        self.has_routed = self.is_unloaded = False
 
     async def do_execute(self, execute_here: Callable[..., Any], **options: Any) -> Reply:
         self.has_routed = True
         code = options["code"]
-        is_users = options.get("store_history", True) and not options["silent"]
+        # Editors keep their own requests out of the history; Voilà does that with all cells.
+        in_history = options.get("store_history", True) or "VOILA_REQUEST_URL" in os.environ
+        is_users = in_history and not options["silent"]
         cell = _Cell(execute_here, options, self._shell.execution_count, is_users)
         if is_users:
             self._relay.begin_cell()
@@ -81,8 +86,7 @@ class Router:
             reply = failure.reply
         except (Exception, KeyboardInterrupt) as error:
             reply = self._show_error(error)
-        if self._controller.session and reply.get("ename") == "SessionLostError":
-            self._forget_if_lost(self._controller.session)
+            self._forget_if_lost(error)
         if is_users and code.strip():
             self._record(cell)
         count = self._shell.execution_count - 1
@@ -106,8 +110,13 @@ class Router:
         return not self._shell.find_magic(part.name, "line" if part.body is None else "cell")
 
     async def _run(self, part: Part, cell: _Cell, last: bool) -> Reply:
+        if self.is_unloaded:
+            raise GlueRayError("This cell has unloaded the extension. Move the rest to the next.")
         if isinstance(part, MagicCall):
             self._call_magic(part)
+            return {"status": "ok"}
+        if _RELOAD.fullmatch(part.source):
+            # Reloading would end the session, and forget the settings.
             return {"status": "ok"}
         controller = self._controller
         if not cell.is_users:
@@ -164,9 +173,10 @@ class Router:
             self._shell.exit_now = True
         return reply
 
-    def _forget_if_lost(self, session: Session) -> None:
-        """This cell has told of the loss, so the next one starts a new session."""
-        if session.state is State.LOST:
+    def _forget_if_lost(self, error: BaseException) -> None:
+        """Once a cell has told of the loss, the next one starts a new session."""
+        session = self._controller.session
+        if session and session.loss and isinstance(error, (SessionLostError, type(session.loss))):
             self._controller.forget()
 
     def _show_error(self, error: BaseException) -> Reply:

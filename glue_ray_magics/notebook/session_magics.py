@@ -68,16 +68,17 @@ class SessionMagics:
             backend = backend_for(controller.settings)
             session_id = find_session(backend, wanted, running=True)
             if not session or session.channel.info.session_id != session_id:
-                print(f"Stopped session {session_id}.", *backend.stop(session_id), sep="\n")
+                _say_stopped(session_id, backend.stop(session_id))
                 return
         if session:
-            farewell = session.stop()
-            print(f"Stopped session {session.channel.info.session_id}.", *farewell, sep="\n")
-        elif controller.session and controller.session.loss:
-            print(controller.session.loss)
-        else:
-            print("There is no session to stop.")
+            _say_stopped(session.channel.info.session_id, session.stop())
         controller.forget()
+        if controller.previous and controller.previous_out_of_reach:
+            backend, session_id = controller.previous
+            _say_stopped(session_id, backend.stop(session_id))
+            controller.previous_out_of_reach = False
+        elif not session:
+            print("There is no session to stop.")
 
     def session_logs(self, argument: str) -> None:
         """Show the end of the latest session's logs: `%session_logs [LINES|all]`."""
@@ -106,6 +107,10 @@ class SessionMagics:
 
     def _read(self, argument: str) -> str:
         return expand(argument, self._controller.namespace).strip().strip("'\"")
+
+
+def _say_stopped(session_id: str, farewell: list[str]) -> None:
+    print(f"Stopped session {session_id}.", *farewell, sep="\n")
 
 
 def session_only(label: str) -> Callable[..., None]:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import queue
 import threading
+import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 from glue_ray_magics.link.errors import GlueRayError, NoSessionError, SessionLostError
@@ -13,6 +15,8 @@ from glue_ray_magics.link.spec import SessionSpec
 from glue_ray_magics.session import states
 from glue_ray_magics.session.backend import Backend, Channel
 from glue_ray_magics.session.states import Event, State
+
+_SHUTDOWN_FOLLOWS_SECONDS = 1.5
 
 
 class FrontEnd(Protocol):
@@ -23,6 +27,9 @@ class FrontEnd(Protocol):
     def progress(self, step: str) -> None: ...
 
     def notice(self, text: str) -> None: ...
+
+    def replaying(self) -> AbstractContextManager[None]:
+        """What is published meanwhile is a backlog."""
 
     def read_input(self, prompt: str, password: bool) -> str:
         """Called in the thread that made the request."""
@@ -38,7 +45,8 @@ class Session:
         self._front_end = front_end
         self._lock = threading.Lock()
         self._inboxes: dict[str, queue.SimpleQueue[Message | GlueRayError]] = {}
-        self._catching_up = False
+        # While catching up, we do not yet know which request we will wait for.
+        self._missed: dict[str, queue.SimpleQueue[Message | GlueRayError]] | None = None
 
     def start(self, spec: SessionSpec) -> None:
         self._open(lambda: self.backend.start(spec, self))
@@ -60,13 +68,21 @@ class Session:
 
     def follow(self) -> Message | None:
         """After `attach`, show what was missed and wait for the cell that is running, if any."""
-        self._catching_up = True
+        self._missed = {}
         try:
-            running = self.channel.catch_up()
-            return self._wait(self._inbox(running["msg_id"]), None) if running else None
+            with self._front_end.replaying():
+                running = self.channel.catch_up()
+            if not running:
+                return None
+            with self._lock:
+                inbox = self._missed.get(running["msg_id"], queue.SimpleQueue())
+                self._inboxes[running["msg_id"]] = inbox
         finally:
-            self._catching_up = False
-            self._inboxes.clear()
+            self._missed = None
+        try:
+            return self._wait(self._inbox(running["msg_id"]), None)
+        finally:
+            del self._inboxes[running["msg_id"]]
 
     def stop(self, *, wait: bool = True) -> list[str]:
         if not self._try(Event.STOP):
@@ -75,6 +91,8 @@ class Session:
             farewell = self.channel.stop(wait=wait)
         except BaseException:
             self._try(Event.STOP_FAILED)
+            if self.loss:
+                self._try(Event.LOSE)
             raise
         self._try(Event.STOPPED)
         self._fail_requests(SessionLostError("The session was stopped."))
@@ -94,11 +112,13 @@ class Session:
     def on_message(self, message: Message) -> None:
         if message.channel == "iopub" and message.type not in ("status", "execute_input"):
             self._front_end.publish(message)
-            return
-        # While catching up, we do not yet know which request we will wait for.
-        awaited = self._catching_up or message.parent_id in self._inboxes
-        if awaited and (message.channel != "iopub" or message.is_idle_status()):
-            self._inboxes.setdefault(message.parent_id, queue.SimpleQueue()).put(message)
+        elif message.channel != "iopub" or message.is_idle_status():
+            with self._lock:
+                inbox, missed = self._inboxes.get(message.parent_id), self._missed
+                if inbox is None and missed is not None:
+                    inbox = missed.setdefault(message.parent_id, queue.SimpleQueue())
+            if inbox is not None:
+                inbox.put(message)
 
     def on_lost(self, error: GlueRayError) -> None:
         self.loss = error
@@ -136,9 +156,11 @@ class Session:
         self, inbox: queue.SimpleQueue[Message | GlueRayError], timeout: float | None
     ) -> Message | None:
         reply = None
+        interrupt_due: float | None = None
         while True:
             try:
-                item = inbox.get(timeout=timeout)
+                left = timeout if interrupt_due is None else interrupt_due - time.monotonic()
+                item = inbox.get(timeout=None if left is None else max(left, 0))
                 if isinstance(item, GlueRayError):
                     raise item
                 if item.channel == "iopub":
@@ -148,9 +170,15 @@ class Session:
                 elif inbox.empty():
                     self._answer_input(item)
             except queue.Empty:
-                raise TimeoutError from None
-            except KeyboardInterrupt:
+                if interrupt_due is None:
+                    raise TimeoutError from None
+                interrupt_due = None
                 self.channel.interrupt()
+            except KeyboardInterrupt:
+                # Jupyter interrupts a kernel just before shutting it down, and the cell of a kept
+                # session must outlast that.
+                pause = _SHUTDOWN_FOLLOWS_SECONDS if self.channel.info.kept else 0
+                interrupt_due = time.monotonic() + pause
 
     def _answer_input(self, request: Message) -> None:
         asked: dict[str, Any] = request.content()
@@ -160,6 +188,8 @@ class Session:
 
 def find_session(backend: Backend, wanted: str, *, running: bool) -> str:
     """The id that is `wanted`, or else the only one that starts with it."""
+    if not wanted.strip():
+        raise NoSessionError("The session's id is empty. %list_sessions lists them.")
     sessions = backend.list_sessions()
     exact = [each for each in sessions if each.session_id == wanted]
     matches = exact or [each for each in sessions if each.session_id.startswith(wanted)]

@@ -127,3 +127,23 @@ def test_plot_magics_show_the_figure_once(session):
     drawn = session.run("import plotly.graph_objects as go\nfig = go.Figure()\n%plotly fig")
     assert sum("application/vnd.plotly.v1+json" in each for each in drawn.displays) == 1
     assert "plotly figure" in session.fail("%plotly 3").evalue
+
+
+def send_to_widget(session, made):
+    comm_id = made.of_type("comm_open")[-1]["comm_id"]
+    data = {"method": "custom", "content": {"event": "click"}}
+    message = session.client.session.msg("comm_msg", {"comm_id": comm_id, "data": data})
+    session.client.shell_channel.send(message)
+    return session.track(message["header"]["msg_id"])
+
+
+def test_a_widgets_callback_can_be_interrupted(session):
+    made = session.run(
+        "import ipywidgets, time\nbutton = ipywidgets.Button()\n"
+        "button.on_click(lambda _: (print('clicked', flush=True), time.sleep(500)))"
+    )
+    click = send_to_widget(session, made)
+    session.wait_for(lambda: click.stdout)
+    session.interrupt()
+    session.wait_for(lambda: click.idle, 60)
+    assert session.run("1 + 1").value == "2"

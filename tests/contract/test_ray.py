@@ -47,11 +47,14 @@ def test_tasks_run_on_both_nodes(session):
     assert nodes == 2
 
 
-def test_prints_of_tasks_and_actors_appear_under_their_own_cell(session):
+def test_prints_of_tasks_and_actors_appear_under_their_own_cell(session, backend):
     session.run("counter = Counter.remote()")
     for count in range(1, 6):
         result = session.run("ray.get(counter.add.remote());")
         assert re.fullmatch(rf"\(Counter pid=\d+.*\) count {count}\n", result.stdout)
+    if backend == "local":
+        ordered = session.run("ray.get(counter.add.remote()); print('afterwards')").stdout
+        assert ordered.endswith("count 6\nafterwards\n")
     result = session.run("ray.get(ray.remote(lambda: print('<script>x</script>')).remote());")
     assert result.stdout.endswith(") <script>x</script>\n")
     assert not result.displays
@@ -71,9 +74,10 @@ def test_chatter_goes_to_the_logs_and_warnings_stay(session):
     result = session.run(
         "def speak():\n    import logging\n    log = logging.getLogger('ray.example')\n"
         "    log.info('mere chatter')\n    log.warning('a real warning')\n"
+        "    log.warning('malformed', 1)\n"
         "speak(); ray.get(ray.remote(speak).remote())"
     )
-    assert result.text.count("a real warning") == 2
+    assert len(re.findall(r"a real warning$", result.text, re.MULTILINE)) == 2
     assert "mere chatter" not in result.text
     assert session.run("%session_logs").stdout.count("mere chatter") == 2
 
@@ -133,7 +137,7 @@ def test_stacks_names_the_line_of_each_busy_worker(session):
     session.wait_for(lambda: "asleep" in cell.stdout)
     result = session.run("%stacks")
     assert re.fullmatch(
-        r"\(sleeper pid=.*\) sleeper, line 7 .*time.sleep\(seconds\)\n", result.stdout
+        r"\(sleeper pid=.*\) sleeper, line 6 .*time.sleep\(seconds\)\n", result.stdout
     )
     assert not result.stderr
     session.run("ray.cancel(busy, force=True); del idle, busy")

@@ -69,3 +69,38 @@ def test_doctor_passes_here_and_names_a_cluster_that_is_not_there(traces):
     status, refusal = glue_ray(traces, "doctor", "--cluster", "ray://head:10001")
     assert status == 1
     assert "http://head:8265" in refusal["error"]["message"]
+
+
+def test_a_kept_cell_outlasts_a_shutdown_and_asks_its_question_again(open_notebook, traces):
+    first = open_notebook()
+    first.run("%session_id_prefix kept\n%keep_session\nresults = list(range(3))")
+    code = (
+        "import time\npanel = display('early', display_id=True)\ntime.sleep(4)\n"
+        "panel.update('late')\nresults.append(input('More? '))"
+    )
+    cell = first.start(code, allow_stdin=True)
+    first.wait_for(lambda: cell.displays)
+    time.sleep(0.5)
+    first.close()
+
+    second = open_notebook()
+    back = second.start("%reconnect kept", allow_stdin=True)
+    assert second.client.get_stdin_msg(timeout=60)["content"]["prompt"] == "More? "
+    second.wait_for(lambda: back.of_type("display_data"), result=back)
+    assert back.displays == [{"text/plain": "'late'"}]
+    time.sleep(0.5)
+    os.kill(second.pid, signal.SIGKILL)
+
+    third = open_notebook()
+    third.run("results = []")
+    back = third.start("%reconnect kept", allow_stdin=True)
+    third.client.get_stdin_msg(timeout=60)
+    third.client.input("yes")
+    assert third.finish(back).ok
+    assert third.evaluate("results") == [0, 1, 2, "yes"]
+
+    cell = third.start("print('sleeping', flush=True); time.sleep(500)")
+    third.wait_for(lambda: cell.stdout)
+    third.interrupt()
+    assert third.finish(cell).ename == "KeyboardInterrupt"
+    third.run("%stop_session")

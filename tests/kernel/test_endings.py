@@ -12,7 +12,7 @@ full = pytest.mark.full
 BUSY = (
     "import os, subprocess, time\n"
     "stray = subprocess.Popen(['/bin/sleep', '600'], env={}, start_new_session=True)\n"
-    "ray.get(ray.remote(os.getpid).remote())"
+    "ray.get(ray.remote(lambda: 1).remote())"
 )
 
 ENDINGS = {
@@ -121,3 +121,21 @@ def test_only_an_interrupt_after_the_notice_restarts_a_stuck_kernel(open_noteboo
     assert "variables are gone" in cell.evalue
     assert notebook.fail("kept").ename == "NameError"
     assert notebook.run("ray.get(ray.remote(lambda: 5).remote())").value == "5"
+
+
+@full
+def test_an_interrupted_stop_does_not_wedge_the_notebook(open_notebook, traces):
+    notebook = open_notebook()
+    notebook.run("import os")
+    agent = traces.keeper_and_agent()[1]
+    agent.suspend()
+    try:
+        stop = notebook.start("%stop_session")
+        time.sleep(2)
+        notebook.interrupt()
+        assert notebook.finish(stop).ename == "KeyboardInterrupt"
+    finally:
+        agent.resume()
+    traces.assert_gone()
+    assert "it was stopped" in notebook.fail("print(1)").evalue
+    assert notebook.run("print(1)").stdout == "1\n"

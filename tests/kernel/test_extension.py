@@ -17,6 +17,8 @@ def test_cells_are_local_until_glue_ray_and_again_after_off(open_notebook, trace
     assert "%glue_ray" in notebook.fail("%%distributed\npass").evalue
     assert notebook.run(f"%glue_ray\n{WHERE}").value != here
     assert notebook.run(f"%%local\n%time x = 1\n{WHERE}").value == here
+    assert notebook.run(f"%reload_ext glue_ray_magics\n%glue_ray\n{WHERE}").value != here
+    assert len(traces.records()) == 1
     loaded = "%%local\nimport sys; {'ray', 'tensorflow', 'boto3'} & set(sys.modules)"
     assert notebook.run(loaded).value == "set()"
     assert notebook.run(f"%glue_ray off\n{WHERE}").value == here

@@ -12,16 +12,20 @@ LIVE_NODES = "sum(node['Alive'] for node in ray.nodes())"
 
 
 def test_a_session_with_room_to_grow(open_notebook, tmp_path):
-    notebook = open_notebook(env={"FROM_THE_USER": "kept"})
+    notebook = open_notebook(env={"FROM_THE_USER": "kept", "AWS_ACCESS_KEY_ID": "another identity"})
     notebook.run("%min_workers 1\n%number_of_workers 2\n%object_memory_worker 2\n%glue_version 4.0")
-    notebook.run('%region eu-west-1\n%%configure\n{"--stage": "trial"}')
+    notebook.run('%profile dev\n%region eu-west-1\n%%configure\n{"--stage": "trial"}')
     first = notebook.run(LIVE_NODES)
     assert first.value == "1"
     (line,) = first.displays
     assert "on this machine: 1 node (up to 2), Ray 2." in line["text/plain"]
     assert "no effect here: %glue_version" in first.stderr
 
+    identity = "[os.environ.get(f'AWS_{name}') for name in ('PROFILE', 'ACCESS_KEY_ID')]"
+    assert notebook.evaluate(identity, "import os") == ["dev", None]
+
     # A cell's own runtime env takes effect while the session holds nothing.
+    notebook.run("%env RAY_ADDRESS=127.0.0.1:9")
     notebook.run("import os\nray.init(runtime_env={'env_vars': {'FROM_THE_CELL': 'yes'}})")
     notebook.run(
         "def surroundings():\n"
@@ -46,6 +50,11 @@ def test_a_session_with_room_to_grow(open_notebook, tmp_path):
         refused = notebook.fail(f"ray.get({request})")
         assert refused.ename == "ResourceError"
         assert "99" in refused.evalue
+
+    # A request that an earlier cell left fails only a cell that waits for it.
+    notebook.run("import time; unplaceable = Hog.options(num_gpus=99).remote()")
+    notebook.run("ray.get(ray.remote(lambda: time.sleep(5)).options(num_cpus=0).remote())")
+    assert notebook.fail("ray.get(unplaceable.look.remote())").ename == "ResourceError"
 
     card = wait_until(lambda: "Dashboard" in (text := notebook.run("%status").text) and text, 90)
     url = card.split("Dashboard")[1].split()[0]

@@ -15,7 +15,7 @@ from tests.support.notebook import (
     write_notebook,
 )
 
-TASK = "import os\nprint(ray.get(ray.remote(os.getcwd).remote()))"
+TASK = "import os\nprint(ray.get(ray.remote(lambda: os.getcwd()).remote()))"
 needs_root = pytest.mark.skipif(
     sys.platform != "linux" or os.geteuid() != 0, reason="namespaces and mounts need root on Linux"
 )

@@ -49,7 +49,9 @@ def _server(folder, variables):
         (settings / "tracker.jupyterlab-settings").write_text('{"windowingMode": "none"}')
         variables = {
             **dict.fromkeys(("JUPYTER_CONFIG_DIR", "JUPYTER_RUNTIME_DIR"), own),
-            "JUPYTER_TOKEN": token, "JUPYTERHUB_SERVICE_PREFIX": PREFIX, **variables,
+            "JUPYTER_TOKEN": token,
+            "JUPYTERHUB_SERVICE_PREFIX": PREFIX,
+            **variables,
         }
         command = [
             *(sys.executable, "-m", "jupyterlab", "--no-browser", "--allow-root"),

@@ -179,7 +179,8 @@ class Notebook:
 
     def evaluate(self, expression, setup=""):
         """The value of an expression whose repr is a literal."""
-        return eval(self.run(f"{setup}\nprint(repr({expression}))").stdout.splitlines()[-1])
+        printed = self.run(f"{setup}\nprint('VALUE:' + repr({expression}))").stdout
+        return eval(printed.rpartition("VALUE:")[2].splitlines()[0])
 
     def forget_output(self):
         self._results.clear()

@@ -10,7 +10,8 @@ from types import SimpleNamespace
 import glue_ray_magics
 from glue_ray_magics.cluster import transfer_service
 from glue_ray_magics.link.calls import Answer, answer_call, call_frame, read_answer
-from glue_ray_magics.link.frames import LinkBroken, decode_frame, read_frame
+from glue_ray_magics.link.frames import LinkBroken, read_frame
+from tests.support.frames import decode_frame
 
 REPOSITORY = Path(glue_ray_magics.__file__).parent.parent
 

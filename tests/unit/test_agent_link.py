@@ -29,6 +29,9 @@ class EchoingAgent:
     def describe(self):
         return {}
 
+    def on_takeover(self):
+        pass
+
     def on_request(self, frame):
         self.log.append(Frame("echo", {"value": frame.body["value"]}))
 

@@ -5,8 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from glue_ray_magics.link.frames import MAX_FRAME_BYTES, BadFrame, Frame, decode_frame
+from glue_ray_magics.link.frames import MAX_FRAME_BYTES, BadFrame, Frame
 from glue_ray_magics.link.messages import Message
+from tests.support.frames import decode_frame
 
 plain = st.recursive(
     st.none() | st.booleans() | st.integers() | st.text(),

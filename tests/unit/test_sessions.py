@@ -70,7 +70,12 @@ def test_an_exact_id_wins_and_ended_sessions_count_only_for_logs():
 
 @pytest.mark.parametrize(
     ("wanted", "message"),
-    [("a", "could be ab or abc. "), ("abcd", "ended because it was idle"), ("z", "on somewhere")],
+    [
+        ("", "empty"),
+        ("a", "could be ab or abc. "),
+        ("abcd", "ended because it was idle"),
+        ("z", "on somewhere"),
+    ],
 )
 def test_an_id_that_does_not_name_one_running_session(wanted, message):
     with pytest.raises(NoSessionError, match=message):

@@ -15,29 +15,29 @@ from glue_ray_magics.cluster.kernel_process import INTERRUPT_SIGNAL
 class Interrupts:
     def __init__(self, on_heard: Callable[[], None]) -> None:
         self._on_heard = on_heard
-        self._in_cell = False
+        self.in_cell = False
         self._failure: Exception | None = None
         self.happened = False
         signal.signal(INTERRUPT_SIGNAL, self._on_signal)
 
     def expect_cell(self) -> None:
         """Called before the agent learns that the cell has begun."""
-        if not self._in_cell:
+        if not self.in_cell:
             self.happened, self._failure = False, None
 
     @contextlib.contextmanager
     def cell(self) -> Iterator[None]:
-        self._in_cell = True
+        self.in_cell = True
         try:
             if self.happened:
                 raise KeyboardInterrupt
             yield
         finally:
-            self._in_cell = False
+            self.in_cell = False
 
     def fail_cell(self, error: Exception) -> None:
         """From another thread, end the running cell with this error."""
-        if self._in_cell:
+        if self.in_cell:
             self._failure = error
             signal.pthread_kill(threading.main_thread().ident or 0, INTERRUPT_SIGNAL)
 
@@ -53,9 +53,10 @@ class Interrupts:
         return KeyboardInterrupt() if foreign or isinstance(error, SystemExit) else None
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
+        __tracebackhide__ = True
         self._on_heard()
         self.happened = True
-        if not self._in_cell:
+        if not self.in_cell:
             return
         handler = signal.getsignal(signal.SIGINT)
         if not callable(handler):

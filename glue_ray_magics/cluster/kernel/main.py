@@ -57,6 +57,8 @@ def main(connection_file: str, folder: str, log_folder: str, working_dir: str, p
     versions = {"Ray": ray.__version__, "Python": platform.python_version()}
     report({"versions": versions, "nodes": usage.live_nodes()})
     app.start()
+    # Left to its exit hook, Ray would first sleep for half a second.
+    ray.shutdown()
 
 
 def _create_app(connection_file: str, folder: Path) -> Any:

@@ -6,6 +6,7 @@ import contextlib
 import os
 import sys
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from ipykernel.ipkernel import IPythonKernel
@@ -15,6 +16,7 @@ from glue_ray_magics.cluster.kernel.interrupts import Interrupts
 from glue_ray_magics.cluster.kernel.ray_work import RayWork
 from glue_ray_magics.cluster.kernel.waits import WaitWatcher
 from glue_ray_magics.cluster.kernel.worker_output import WorkerOutput
+from glue_ray_magics.cluster.open_requests import INTERRUPTIBLE
 from glue_ray_magics.link.errors import error_content, error_lines
 from glue_ray_magics.link.session_log import SessionLog
 from glue_ray_magics.link.spec import SessionSpec
@@ -31,6 +33,8 @@ class SessionKernel(IPythonKernel):
         self._waits = WaitWatcher(self._output, self.interrupts.fail_cell)
         self._pid = os.getpid()
         self._adapt_shell(self.shell)
+        for kind in ("comm_open", "comm_msg", "comm_close"):
+            self.shell_handlers[kind] = partial(self._handle_comm, self.shell_handlers[kind])
 
     def _adapt_shell(self, shell: Any) -> None:
         """Not by a subclass: libraries know that they are in a notebook by the class's name."""
@@ -53,9 +57,24 @@ class SessionKernel(IPythonKernel):
         self.worker_output.collect(self._work.last_use)
 
     def set_parent(self, ident: Any, parent: Any, channel: str = "shell") -> None:
-        if channel == "shell" and parent["header"]["msg_type"] == "execute_request":
+        if channel == "shell" and parent["header"]["msg_type"] in INTERRUPTIBLE:
             self.interrupts.expect_cell()
         super().set_parent(ident, parent, channel)
+
+    def _handle_comm(self, handle: Any, stream: Any, ident: Any, message: Any) -> None:
+        """A widget's callback may run as long as a cell does, and is interrupted like one."""
+        if self.interrupts.in_cell:
+            # ipykernel handles this during a cell's `await`, and then gives it no idle status.
+            handle(stream, ident, message)
+            sys.stdout.flush()
+            self._publish_status("idle", "shell", message)
+            return
+        self._work.begin_cell()
+        try:
+            with self.interrupts.cell():
+                handle(stream, ident, message)
+        except KeyboardInterrupt as interrupt:
+            self._work.abandon(interrupt)
 
     async def do_execute(self, code: str, silent: bool, *args: Any, **kwargs: Any) -> Any:
         shell = self.shell

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from threading import current_thread, main_thread
+
 from ipykernel.iostream import OutStream
 
 from glue_ray_magics.cluster.chatter import is_chatter
@@ -10,12 +13,17 @@ from glue_ray_magics.link.session_log import SessionLog
 
 class CellStream(OutStream):
     chatter_log: SessionLog | None = None
+    # Run once, before the main thread next writes.
+    before_next_write: Callable[[], None] | None = None
 
     def fileno(self) -> int:
         # The agent shows what is written to these in the cell.
         return 1 if self.name == "stdout" else 2
 
     def write(self, string: str) -> int:
+        if (first := CellStream.before_next_write) and current_thread() is main_thread():
+            CellStream.before_next_write = None
+            first()
         if self.name == "stderr" and self.chatter_log and _is_chatter_line(string):
             self.chatter_log.write(string)
         else:

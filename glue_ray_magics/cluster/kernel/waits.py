@@ -9,8 +9,10 @@ import os
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from types import FrameType
 
 import ray
 
@@ -30,6 +32,7 @@ class _Cell:
     # For each request: how many copies wait, and since when that number has not fallen.
     waiting: dict[str, tuple[int, float]] = field(default_factory=dict)
     explained: bool = False
+    began: float = field(default_factory=time.time)
 
 
 class WaitWatcher:
@@ -38,7 +41,7 @@ class WaitWatcher:
         self._fail_cell = fail_cell
         self._nodes: list[Resources] = json.loads(os.environ.get(NODE_RESOURCES, "[]"))
         self._cell: _Cell | None = None
-        self._refused: set[str] = set()
+        self._old_groups: set[str] = set()
         threading.Thread(target=self._watch, name="glue-ray-waits", daemon=True).start()
 
     @contextlib.contextmanager
@@ -58,30 +61,45 @@ class WaitWatcher:
                     self._look(cell)
 
     def _look(self, cell: _Cell) -> None:
-        if not _main_thread_is_in_ray():
-            return
+        frames = _main_frames()
+        in_ray = _is_waiting_for_ray(frames)
         now = time.monotonic()
-        demands = {repr(each.bundles): each for each in ray_private.pending_demands()}
+        demands = {each.group or repr(each.bundles): each for each in ray_private.pending_demands()}
         before, cell.waiting = cell.waiting, {}
-        self._refused &= set(demands)
+        if not in_ray:
+            self._old_groups = set(demands)
+            return
         for key, demand in demands.items():
             copies, since = before.get(key, (0, now))
             cell.waiting[key] = (demand.copies, since if demand.copies >= copies else now)
-            if key in before and self._is_hopeless(key, demand) and cell is self._cell:
-                self._refused.add(key)
-                self._fail_cell(self._refusal(demand))
+            hopeless = self._nodes and can_never_fit(demand.bundles, demand.strategy, self._nodes)
+            if hopeless and key in before and self._holds_up(cell, demand, frames):
+                self._old_groups.add(key)
+                if cell is self._cell:
+                    self._fail_cell(self._refusal(demand))
                 return
         late = [demands[key] for key, (_, t) in cell.waiting.items() if now - t >= _EXPLAIN_SECONDS]
         if late and not cell.explained:
             cell.explained = True
             self._output.write("stderr", self._explanation(late))
 
-    def _is_hopeless(self, key: str, demand: Demand) -> bool:
-        if not self._nodes or not can_never_fit(demand.bundles, demand.strategy, self._nodes):
-            return False
-        # What an earlier cell left waiting must not fail a cell whose own work is running.
-        busy = ray.available_resources().get("CPU", 0) < ray.cluster_resources().get("CPU", 0)
-        return not (busy and key in self._refused)
+    def _holds_up(self, cell: _Cell, demand: Demand, frames: list[FrameType]) -> bool:
+        """What an earlier cell left waiting must not fail a cell that does not need it."""
+        if demand.group:
+            return demand.group not in self._old_groups
+        from ray.util.state import list_tasks
+
+        awaited = [each.hex() for frame in frames for each in ray_private.awaited_in(frame)]
+        unplaced = [("state", "=", "PENDING_NODE_ASSIGNMENT")]
+        for task in list_tasks(
+            filters=unplaced, detail=True, timeout=5, raise_on_missing_output=False
+        ):
+            # An object's id holds its task's, and its actor's.
+            needed = any((task.actor_id or task.task_id) in each for each in awaited)
+            is_new = (task.creation_time_ms or 0) >= 1000 * cell.began
+            if (needed or is_new) and can_never_fit([task.required_resources], "", self._nodes):
+                return True
+        return False
 
     def _refusal(self, demand: Demand) -> ResourceError:
         names = {name for bundle in demand.bundles for name in bundle}
@@ -111,16 +129,16 @@ class WaitWatcher:
         )
 
 
-def _main_thread_is_in_ray() -> bool:
-    """Or in an `await`, where the cell's own frames are on no stack."""
-    frame = sys._current_frames().get(threading.main_thread().ident or 0)
-    if frame and frame.f_globals.get("__name__") == "selectors":
-        return True
-    while frame:
-        if str(frame.f_globals.get("__name__")).startswith("ray."):
-            return True
-        frame = frame.f_back
-    return False
+def _main_frames() -> list[FrameType]:
+    innermost = sys._current_frames()[threading.main_thread().ident or 0]
+    return [frame for frame, _ in traceback.walk_stack(innermost)]
+
+
+def _is_waiting_for_ray(frames: list[FrameType]) -> bool:
+    modules = [str(frame.f_globals.get("__name__")) for frame in frames]
+    # In an `await` the cell's own frames are on no stack, so we cannot tell what it waits for.
+    awaiting = modules[:2] == ["selectors", "asyncio.base_events"]
+    return awaiting or any(name.startswith("ray.") for name in modules)
 
 
 def _holders() -> str:

@@ -16,6 +16,7 @@ from glue_ray_magics.cluster import ray_connection, ray_private
 from glue_ray_magics.cluster.chatter import MARK, is_chatter
 from glue_ray_magics.cluster.kernel.cell_output import CellOutput
 from glue_ray_magics.cluster.kernel.progress_board import ProgressBoard
+from glue_ray_magics.cluster.kernel.streams import CellStream
 from glue_ray_magics.cluster.kernel.worker_logs import WorkerLogs
 from glue_ray_magics.cluster.variable_names import WORKER_LOGS
 from glue_ray_magics.link.session_log import SessionLog
@@ -40,18 +41,21 @@ class WorkerOutput:
         self._lock = threading.RLock()
         self._claim: Claim | None = None
         self._last_arrival = 0.0
+        self._reading = False
         self._drawing: set[tuple[str, bool]] = set()
         folder = os.environ.get(WORKER_LOGS)
         self._files = WorkerLogs(Path(folder)) if folder else None
         ray_private.take_worker_output(self._on_batch)
         ray_private.take_progress_bars(self._board.set_bar)
         ray_private.on_every_use(ray_private.make_ray_data_draw_bars)
+        ray_private.on_every_use(self._keep_order)
         threading.Thread(target=self._follow, name="glue-ray-workers", daemon=True).start()
 
     def collect(self, last_use_of_ray: float | None) -> None:
         """Bring in what workers have printed so far."""
         if last_use_of_ray is None:
             return
+        CellStream.before_next_write = None
         if self._files:
             self._read_files(whole=True)
             return
@@ -74,22 +78,36 @@ class WorkerOutput:
         finally:
             self._claim = None
 
+    def _keep_order(self) -> None:
+        """What a task printed comes before what the cell prints after waiting for it."""
+        CellStream.before_next_write = self._read_files
+
     def _follow(self) -> None:
         while True:
             time.sleep(_POLL_SECONDS)
             # The folder goes just before this process does.
             with contextlib.suppress(OSError):
-                self._read_files(whole=False)
+                self._read_files()
             self._board.draw()
 
-    def _read_files(self, *, whole: bool) -> None:
-        if self._files:
-            with self._lock:
+    def _read_files(self, *, whole: bool = False) -> None:
+        with self._lock:
+            # Showing a batch writes to a stream, which may ask for this again.
+            if not self._files or self._reading:
+                return
+            self._reading = True
+            try:
                 for batch in self._files.read(whole=whole):
                     self._on_batch(batch)
+            finally:
+                self._reading = False
 
     def _on_batch(self, batch: dict[str, Any]) -> None:
         label = label_of(batch)
+        if batch["pid"] == "autoscaler":
+            # The rest is its whole status, every five seconds.
+            events = [line for line in batch["lines"] if ":event_summary:" in line]
+            batch = {**batch, "lines": events}
         shown, logged = [], []
         with self._lock:
             self._last_arrival = time.monotonic()
