@@ -109,7 +109,11 @@ class Worker:
     def stop_at(self, step: int) -> None:
         with self._interrupt_lock:
             if self._rank.gate.stop_at(step) and self._interruptible:
-                self._raise_in_cell(ctypes.py_object(KeyboardInterrupt))
+                self._interruptible = False
+                thread = ctypes.c_ulong(self._thread.ident or 0)
+                ctypes.pythonapi.PyThreadState_SetAsyncExc(
+                    thread, ctypes.py_object(KeyboardInterrupt)
+                )
 
     def is_sound(self) -> bool:
         """Whether the collectives still work after a failure. It hangs if the ranks disagree."""
@@ -133,10 +137,12 @@ class Worker:
                 future.set_exception(error)
             del job, future
 
-    def _raise_in_cell(self, exception: Any) -> None:
-        ctypes.pythonapi.PyThreadState_SetAsyncExc(
-            ctypes.c_ulong(self._thread.ident or 0), exception
-        )
+    def _refuse_interrupts(self) -> None:
+        with self._interrupt_lock:
+            self._interruptible = False
+        # One that is on its way lands at this call. Withdrawing it instead would leave CPython
+        # 3.11 checking for it for ever, which hangs a profiled cell.
+        threading.current_thread()
 
     def _run(self, cell: Cell) -> None:
         failure = None
@@ -151,9 +157,7 @@ class Worker:
                     if ray.wait([self._rank.last_sent[-1]], timeout=WAKE_SECONDS)[0]:
                         self._rank.last_sent.pop()
             finally:
-                with self._interrupt_lock:
-                    self._interruptible = False
-                    self._raise_in_cell(None)  # withdraws one that is still on its way
+                self._refuse_interrupts()
         except BaseException as error:
             failure = _describe(error)
         self._files.clear()

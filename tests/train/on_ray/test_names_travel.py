@@ -180,3 +180,10 @@ def test_mixing_keras_versions_gets_a_hint(shell):
     assert "%keras_version" in str(error)
     assert "%keras_version" in shell.attempt(code).err
     assert "%keras_version" not in shell.attempt("tf.keras.Sequential([1])").err
+
+
+def test_a_cell_can_be_profiled(shell):
+    shell.run("%%distributed\npass")
+    code = "import cProfile\nwith cProfile.Profile() as _profile:\n    profiled = 1\ndel _profile"
+    shell.run(f"%%distributed\n{code}")
+    assert shell["profiled"] == 1
