@@ -54,8 +54,12 @@ def when_faulted(action):
     threading.Thread(target=wait, daemon=True).start()
 
 
+@pytest.fixture
 def interrupt():
-    os.kill(os.getpid(), signal.SIGINT)
+    # A shell makes the commands that it runs in the background ignore the signal.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield lambda: os.kill(os.getpid(), signal.SIGINT)
+    signal.signal(signal.SIGINT, before)
 
 
 def test_an_error_on_all_ranks_keeps_the_workers_and_what_was_assigned(shell):
@@ -95,17 +99,17 @@ def test_an_error_inside_the_step_is_told_from_its_echoes(shell):
     assert int(shell["model"].optimizer.iterations) == 0
 
 
-def test_an_interrupt_stops_all_ranks_and_keeps_the_workers(shell):
+def test_an_interrupt_stops_all_ranks_and_keeps_the_workers(shell, interrupt):
     before = shell.on_ranks("os.getpid()")
     when_faulted(interrupt)
-    outcome = fit_with(shell, "time.sleep(0.5)")
+    outcome = fit_with(shell, "time.sleep(1.2)")
     assert isinstance(outcome.error, KeyboardInterrupt)
     assert_trains_on_from(shell, 2)
     assert shell.on_ranks("(os.getpid(), next(stream))") == [(pid, 0) for pid in before]
 
 
 @pytest.mark.full
-def test_an_interrupt_ends_workers_that_do_not_heed_it(shell):
+def test_an_interrupt_ends_workers_that_do_not_heed_it(shell, interrupt):
     before = shell.on_ranks("os.getpid()")
     when_faulted(interrupt)
     assert isinstance(fit_with(shell, "time.sleep(600)").error, KeyboardInterrupt)

@@ -5,13 +5,14 @@ import pytest
 import ray
 
 from glue_ray_magics.train.errors import TrainingError, TravelError, WorkerError
+from tests.support.notebook import wait_until
 
 
 def test_each_node_has_a_worker_that_holds_no_cpu(shell):
     ranks = shell.on_ranks("(rank, world_size, ray.get_runtime_context().get_node_id())")
     assert [found[:2] for found in ranks] == [(0, 2), (1, 2)]
     assert ranks[0][2] != ranks[1][2]
-    assert ray.available_resources()["CPU"] == ray.cluster_resources()["CPU"]
+    wait_until(lambda: ray.available_resources().get("CPU") == ray.cluster_resources()["CPU"])
 
 
 def test_definitions_and_data_go_out_and_results_come_back(shell):
