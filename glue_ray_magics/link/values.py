@@ -18,7 +18,7 @@ from typing import Any
 from glue_ray_magics.link import array_values
 from glue_ray_magics.link.errors import TransferError
 from glue_ray_magics.link.keras_models import dump_model, is_keras_model, load_model
-from glue_ray_magics.link.keras_pickling import cloudpickle  # type: ignore[attr-defined]
+from glue_ray_magics.link.keras_pickling import cloudpickle
 from glue_ray_magics.link.transfers import (
     Memory,
     Sink,
