@@ -15,8 +15,8 @@ pytestmark = [
 
 CELLS = [
     "%number_of_workers 1\nimport time\nprint('still running')\ntime.sleep(600)",
-    "import ipywidgets\nremote_slider = ipywidgets.IntSlider(3)\nremote_slider",
-    "print('the slider is at', remote_slider.value)",
+    "import ipywidgets\nsession_slider = ipywidgets.IntSlider(3)\nsession_slider",
+    "print('the slider is at', session_slider.value)",
     '%%tags\n{"team": "<script>document.title = 1</script>"}',
     "%status",
     "",
@@ -48,7 +48,14 @@ def test_output_interrupts_widgets_and_completion(tmp_path, traces):
         expect(lab.output(4)).to_contain_text(re.compile(r"/user/me/proxy/\d+/"))
 
         lab.editor(5).click()
-        lab.page.keyboard.type("remote_sl")
-        lab.page.keyboard.press("Tab")
-        expect(lab.editor(5)).to_have_text("remote_slider")
+        lab.page.keyboard.type("session_sl")
+
+        def completed():
+            # JupyterLab gives up on an answer after a second, which the first one can take.
+            lab.page.keyboard.press("Tab")
+            lab.page.wait_for_timeout(3000)
+            offers = lab.page.locator(".jp-Completer-item").all_inner_texts()
+            return "session_slider" in " ".join([*offers, lab.editor(5).inner_text()])
+
+        wait_until(completed, 30, "the completion")
     traces.assert_gone()

@@ -106,7 +106,7 @@ def test_a_session_is_private(open_notebook, traces):
 def test_nothing_outside_the_machine_is_contacted(tmp_path, traces):
     trace = tmp_path / "trace"
     wrapper = (
-        f"strace -f --seccomp-bpf -qq -e trace=connect,sendto,sendmsg,sendmmsg,bind -o {trace}"
+        f"strace -f --seccomp-bpf -qq -e trace=connect,sendto,sendmsg,sendmmsg -o {trace}"
     )
     cells = [TASK, "import time; time.sleep(25)", "%status", "!ss -Hltnu"]
     # The product must be quiet by itself, without what the tests' own wrapper sets.
@@ -117,7 +117,8 @@ def test_nothing_outside_the_machine_is_contacted(tmp_path, traces):
     listeners = set(re.findall(r"(?:LISTEN|UNCONN) +\d+ +\d+ +(\S+):\d+", outcome.stdout))
     assert listeners
     assert listeners <= {"127.0.0.1", "[::1]", "[::ffff:127.0.0.1]"}
-    calls = [line for line in trace.read_text().splitlines() if " bind(" not in line]
+    # Netlink is `ss` asking the kernel.
+    calls = [line for line in trace.read_text().splitlines() if "AF_NETLINK" not in line]
     found = re.findall(r'inet_addr\("(.*?)"\)|inet_pton\(AF_INET6, "(.*?)"', "\n".join(calls))
     assert {v4 or v6 for v4, v6 in found} <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
     assert not [line for line in calls if "htons(53)" in line]
