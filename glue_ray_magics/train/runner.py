@@ -9,7 +9,7 @@ from typing import Any
 import ray
 
 from glue_ray_magics.train import names, placement
-from glue_ray_magics.train.errors import TravelError, WorkerError
+from glue_ray_magics.train.errors import TravelError, WorkerDiedError, WorkerError
 from glue_ray_magics.train.group import Group
 from glue_ray_magics.train.messages import Cell, Progress, Returns
 from glue_ray_magics.train.mirror import Mirror, Shipment
@@ -123,7 +123,13 @@ class Runner:
         if not self._quiet:
             workers, nodes = len(seats), len({seat.node for seat in seats})
             print(f"Starting {_count(workers, 'worker')} on {_count(nodes, 'node')}.", flush=True)
-        self.group = Group(shape, seats)
+        try:
+            self.group = Group(shape, seats)
+        except WorkerDiedError:
+            # Ray lists a dead node as alive for some seconds, so one may have been chosen.
+            if {seat.node for seat in seats} <= set(placement.live_nodes()):
+                raise
+            return self._start(shape)
         return self.group
 
     def _bring_back(

@@ -50,8 +50,9 @@ def as_ray_dataset(
         )
         listed = filesystem.get_file_info(pyarrow.fs.FileSelector(path))
         parts = sorted(info.path for info in listed if info.path.endswith(".parquet"))
-        if directory is None:
-            yield _read_on_this_node(parts)
+        if directory is None and _has_other_machines():
+            # The scheme pins the reading to the driver's node, the only one that has the files.
+            yield ray.data.read_parquet([f"local://{part}" for part in parts])
         else:
             yield ray.data.read_parquet(parts, filesystem=filesystem)
     finally:
@@ -59,11 +60,11 @@ def as_ray_dataset(
             filesystem.delete_dir(path)
 
 
-def _read_on_this_node(parts: list[str]) -> Any:
-    import ray.data
+def _has_other_machines() -> bool:
+    import ray
 
-    # The scheme pins the reading tasks to the driver's node, the only one sure to have the files.
-    return ray.data.read_parquet([f"local://{part}" for part in parts])
+    nodes = ray.nodes() if ray.is_initialized() else []
+    return len({node["NodeManagerAddress"] for node in nodes if node["Alive"]}) != 1
 
 
 def _plain_column(frame: Any, name: str) -> Any:
