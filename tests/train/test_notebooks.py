@@ -60,7 +60,7 @@ print(type(model).__module__, [weights.tolist() for weights in model.get_weights
     assert notebook.evaluate("model.predict(x, verbose=0).shape") == (512, 1)
 
 
-def test_a_cell_brings_up_the_nodes_that_it_may_have(notebook):
+def test_a_cell_brings_up_the_local_nodes_that_it_may_have(notebook):
     result = notebook.run("%min_workers 1\n%number_of_workers 2\nlen(ray.nodes())")
     assert result.value == "1"
     assert "2 workers on 2 nodes" in notebook.run("%%distributed\npass").stdout

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from glue_ray_magics.link.keras_models import load_model
+from tests.train.quiet_ray import quiet_ray_environment
 
 ROOT = Path(__file__).parents[2]
 PYTHON = ROOT / ".venvs" / "ray24" / "bin" / "python"
@@ -17,7 +18,7 @@ PYTHON = ROOT / ".venvs" / "ray24" / "bin" / "python"
 @pytest.mark.skipif(not PYTHON.exists(), reason="needs .venvs/ray24, from `make setup-full`")
 def test_a_model_trains_there_and_opens_here(tmp_path):
     script = Path(__file__).with_name("old_runtime_script.py")
-    environment = {**os.environ, "PYTHONPATH": str(ROOT), "RAY_USAGE_STATS_ENABLED": "0"}
+    environment = {**os.environ, **quiet_ray_environment(tmp_path), "PYTHONPATH": str(ROOT)}
     subprocess.run(
         [PYTHON, script, "model"], cwd=tmp_path, env=environment, check=True, timeout=300
     )

@@ -12,21 +12,14 @@ from pathlib import Path
 
 import pytest
 
+from tests.train.quiet_ray import quiet_ray_environment
+
 
 @contextlib.contextmanager
 def two_nodes(folder):
     with pytest.MonkeyPatch.context() as patch:
-        # Keeps Ray on loopback, out of the user's files, and from calling anywhere.
-        (folder / "ray_bootstrap_config.yaml").write_text("{}")
-        for name, value in {
-            "HOME": str(folder),
-            "RAY_AUTH_MODE": "disabled",
-            "RAY_USAGE_STATS_ENABLED": "0",
-            "RAY_USAGE_STATS_REPORT_URL": "nowhere",
-            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-            "GLUE_RAY_NODE_THREADS": "1",
-            "GLUE_RAY_NODE_LIMIT": "2",
-        }.items():
+        own = {"GLUE_RAY_NODE_THREADS": "1", "GLUE_RAY_NODE_LIMIT": "2"}
+        for name, value in {**quiet_ray_environment(folder), **own}.items():
             patch.setenv(name, value)
         import ray
         from ray.cluster_utils import Cluster
