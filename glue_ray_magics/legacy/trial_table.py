@@ -17,7 +17,7 @@ _MOST_ROWS = 30
 _MOST_METRICS = 6
 _MOST_ERRORS = 3
 _WIDEST_CELL = 40
-_BOOKKEEPING = {*AUTO_RESULT_KEYS, "should_checkpoint", "checkpoint_dir_name"}
+_BOOKKEEPING = {*AUTO_RESULT_KEYS, "done", "should_checkpoint", "checkpoint_dir_name"}
 _STATUS_ORDER = {"RUNNING": 0, "ERROR": 1, "TERMINATED": 2}
 
 
