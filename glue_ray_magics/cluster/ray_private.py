@@ -9,10 +9,14 @@ import contextlib
 import functools
 import inspect
 import json
+import os
 import sys
 from collections.abc import Callable
+from http.client import HTTPConnection, HTTPException
+from pathlib import Path
 from types import FrameType
 from typing import Any, NamedTuple
+from urllib.parse import urlencode
 
 import ray
 from ray._private import state, utils, worker
@@ -137,6 +141,32 @@ def pending_demands() -> list[Demand]:
 def dashboard_address() -> str | None:
     address = worker.global_worker.gcs_client.internal_kv_get(b"webui:url", b"dashboard")
     return address.decode() if address else None
+
+
+def tasks_in_state(wanted: str) -> list[dict[str, Any]]:
+    """Empty while there is no dashboard, which alone knows of tasks.
+
+    Ray's own client for this goes wherever RAY_ADDRESS or a proxy variable points.
+    """
+    address = dashboard_address()
+    if not address:
+        return []
+    query = {"filter_keys": "state", "filter_predicates": "=", "filter_values": wanted}
+    path = "/api/v0/tasks?" + urlencode({**query, "detail": 1, "limit": 1000, "timeout": 5})
+    try:
+        with contextlib.closing(HTTPConnection(address, timeout=5)) as dashboard:
+            dashboard.request("GET", path, headers=_token_header())
+            return list(json.load(dashboard.getresponse())["data"]["result"]["result"])
+    except (OSError, ValueError, KeyError, TypeError, HTTPException):
+        return []
+
+
+def _token_header() -> dict[str, str]:
+    token = os.environ.get("RAY_AUTH_TOKEN", "")
+    with contextlib.suppress(OSError):
+        path = os.environ.get("RAY_AUTH_TOKEN_PATH") or Path.home() / ".ray" / "auth_token"
+        token = token or Path(path).read_text().strip()
+    return {"Authorization": f"Bearer {token}"} if token else {}
 
 
 def adjust_submitted_runtime_envs(adjust: Callable[[dict[str, Any]], dict[str, Any]]) -> None:

@@ -87,17 +87,14 @@ class WaitWatcher:
         """What an earlier cell left waiting must not fail a cell that does not need it."""
         if demand.group:
             return demand.group not in self._old_groups
-        from ray.util.state import list_tasks
-
         awaited = [each.hex() for frame in frames for each in ray_private.awaited_in(frame)]
-        unplaced = [("state", "=", "PENDING_NODE_ASSIGNMENT")]
-        for task in list_tasks(
-            filters=unplaced, detail=True, timeout=5, raise_on_missing_output=False
-        ):
+        for task in ray_private.tasks_in_state("PENDING_NODE_ASSIGNMENT"):
             # An object's id holds its task's, and its actor's.
-            needed = any((task.actor_id or task.task_id) in each for each in awaited)
-            is_new = (task.creation_time_ms or 0) >= 1000 * cell.began
-            if (needed or is_new) and can_never_fit([task.required_resources], "", self._nodes):
+            needed = any((task["actor_id"] or task["task_id"]) in each for each in awaited)
+            is_new = (task["creation_time_ms"] or 0) >= 1000 * cell.began
+            if (needed or is_new) and can_never_fit(
+                [task["required_resources"] or {}], "", self._nodes
+            ):
                 return True
         return False
 
@@ -150,12 +147,8 @@ def _holders() -> str:
         for group in ray.util.placement_group_table().values()
         if group["state"] == "CREATED"
     ]
-    # Only the dashboard knows of running tasks, and it may be off.
-    with contextlib.suppress(Exception):
-        from ray.util.state import list_tasks
-
-        running = [("state", "=", "RUNNING"), ("type", "=", "NORMAL_TASK")]
-        holders += [f"task {task.name}" for task in list_tasks(filters=running, timeout=3)]
+    running = ray_private.tasks_in_state("RUNNING")
+    holders += [f"task {task['name']}" for task in running if not task["actor_id"]]
     counted = collections.Counter(holders).most_common(8)
     named = ", ".join(name if count == 1 else f"{name} ({count})" for name, count in counted)
     return named or "no actor or task of this session's"
