@@ -1,7 +1,4 @@
-"""A worker's prints, displays and plots, on their way to the session.
-
-This module is also the workers' matplotlib back end, which is how `plt.show()` gets here.
-"""
+"""A worker's prints, displays and plots, on their way to the session."""
 
 from __future__ import annotations
 
@@ -93,11 +90,3 @@ def show(*_: Any, **__: Any) -> None:
     if pyplot is not None:
         display(*map(pyplot.figure, pyplot.get_fignums()))
         pyplot.close("all")
-
-
-def __getattr__(name: str) -> Any:
-    if name != "FigureCanvas":
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from matplotlib.backends.backend_agg import FigureCanvasAgg
-
-    return FigureCanvasAgg

@@ -35,7 +35,8 @@ from glue_ray_magics.train.shared_sum import SharedSum
 from glue_ray_magics.train.workspace import Workspace
 
 POLL_SECONDS = 0.25
-_PACKAGE = os.path.dirname(os.path.dirname(__file__))
+# Frames that a user need not see: ours, and the wrapper that Ray puts around an actor's methods.
+_HIDDEN = (os.path.dirname(os.path.dirname(__file__)), os.path.join(*ray.__path__, "util"))
 _ECHOES = ("UnavailableError", "AbortedError", "CancelledError", "DeadlineExceededError")
 
 
@@ -45,7 +46,7 @@ class Worker:
         node_threads = int(os.environ.get("GLUE_RAY_NODE_THREADS") or seat.node.cpus)
         threads = str(cpus or max(1, node_threads // seat.neighbours))
         os.environ.update(environment, OMP_NUM_THREADS=threads, TF_NUM_INTRAOP_THREADS=threads)
-        os.environ["MPLBACKEND"] = f"module://{capture.__name__}"
+        os.environ["MPLBACKEND"] = f"module://{__package__}.plot_backend"
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
         self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = queue.SimpleQueue()
         self._load = time.monotonic(), time.process_time(), False
@@ -230,7 +231,7 @@ def _user_line(stack: list[tuple[str, int]]) -> str:
 
 def _describe(error: BaseException) -> Failure:
     summary = traceback.TracebackException.from_exception(error)
-    summary.stack[:] = [frame for frame in summary.stack if not frame.filename.startswith(_PACKAGE)]
+    summary.stack[:] = [frame for frame in summary.stack if not frame.filename.startswith(_HIDDEN)]
     # The summary's text, since `str(error)` runs the user's code and may raise in turn.
     kind, message = type(error).__name__, str(summary).strip()
     if keras_mix.mixes_keras_versions(error):

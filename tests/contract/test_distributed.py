@@ -20,7 +20,7 @@ def data(session):
 
 def test_a_cell_trains_on_two_nodes_under_one_panel(data):
     result = data.run(
-        TRAIN + "print(ray.get_runtime_context().get_node_id(), model.weights[1].numpy())"
+        TRAIN + "print(ray.get_runtime_context().get_node_id(), model.get_weights()[1].tolist())"
     )
     chief, other = (line.removeprefix("[rank 1] ") for line in result.stdout.splitlines()[-2:])
     assert chief.split()[0] != other.split()[0]
@@ -74,7 +74,7 @@ def test_an_error_shows_the_ranks_own_line(session):
     assert result.evalue == "ZeroDivisionError on rank 1: division by zero"
     assert "line 4" in result.traceback
     assert "1 / (1 - rank)" in result.traceback
-    assert "glue_ray_magics" not in result.traceback
+    assert result.traceback.count("File ") == 1
 
 
 def test_an_interrupt_leaves_the_last_epoch(data):

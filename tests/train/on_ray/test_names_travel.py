@@ -188,3 +188,14 @@ def test_a_cell_can_be_profiled(shell):
     code = "import cProfile\nwith cProfile.Profile() as _profile:\n    profiled = 1\ndel _profile"
     shell.run(f"%%distributed\n{code}")
     assert shell["profiled"] == 1
+
+
+def test_each_figure_is_shown_once(shell):
+    outcome = shell.run("""
+        %%distributed
+        import matplotlib.pyplot as plt
+        plt.plot([1, 2])
+        plt.show()
+        figure = plt.figure()
+    """)
+    assert outcome.out.count("<Figure size") == 2

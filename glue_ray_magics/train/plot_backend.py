@@ -1,0 +1,7 @@
+"""The workers' matplotlib back end: `plt.show()` sends the figures to the session."""
+
+from matplotlib.backends.backend_agg import FigureCanvasAgg as FigureCanvas
+
+from glue_ray_magics.train.capture import show
+
+__all__ = ["FigureCanvas", "show"]
