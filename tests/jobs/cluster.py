@@ -19,6 +19,7 @@ from tests.support.notebook import wait_until
 ROOT = Path(__file__).parents[2]
 OLD_PYTHON = ROOT / ".venvs/ray24/bin/python"
 OLD_WHEELS = ROOT / ".venvs/wheels39"
+_LIVE = ("PENDING", "RUNNING")
 _MARK = "TEST_CLUSTER_FOLDER"
 _LIST_KEYS = """
 import sys
@@ -43,7 +44,7 @@ class Cluster:
     def __init__(self, folder, *, python=sys.executable, token=True, variables=None, port=None):
         self.folder = Path(folder)
         self.python = Path(python)
-        self.token = secrets.token_hex(16) if token else None
+        self.token = secrets.token_hex(16) if token is True else token or None
         self.port = port or free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self.gcs_address = None
@@ -142,7 +143,7 @@ class Cluster:
 
     def leftovers(self):
         """All that sessions must remove, but for the keys, which are slow to list."""
-        found = [job["submission_id"] for job in self.jobs() if job["status"] == "RUNNING"]
+        found = [job["submission_id"] for job in self.jobs() if job["status"] in _LIVE]
         found += [*self.log_folder.glob("glue-ray-*"), *self.ray_folder.glob("t?/glue-ray-*")]
         for kind, state in (("actors", "DEAD"), ("placement_groups", "REMOVED")):
             listed = self.get(f"/api/v0/{kind}").json()["data"]["result"]["result"]

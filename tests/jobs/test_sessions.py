@@ -310,6 +310,6 @@ def test_a_restarted_head_is_a_lost_session(cluster, tmp_path):
         cell = notebook.start("import time\nprint('begun')\ntime.sleep(600)")
         notebook.wait_for(lambda: "begun" in cell.stdout, result=cell)
         cluster.close()
-        with stock_cluster(tmp_path / "again", nodes=1, token=False, port=cluster.port):
+        with stock_cluster(tmp_path / "again", nodes=1, token=cluster.token, port=cluster.port):
             assert notebook.finish(cell).ename == "SessionLostError"
     assert "head was restarted" in cell.evalue

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import tempfile
+import threading
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -179,14 +180,24 @@ def _send_files(requirements: list[str], channel: Channel, listener: Listener) -
 
 
 def _abandon(job: Job, channel: JobChannel | None) -> None:
-    """If the cluster is out of reach, the agent's own time limits end it."""
+    """If the cluster is out of reach or this process exits, the agent's time limits end it."""
+    if channel:
+        channel.stop(wait=False)
+    else:
+        threading.Thread(target=_stop_once_started, args=[job], daemon=True).start()
+
+
+def _stop_once_started(job: Job) -> None:
+    """Ray ignores a request to stop a job that it has only just accepted."""
     with contextlib.suppress(LinkBroken, GlueRayError):
-        if channel:
-            channel.stop(wait=False)
-        elif job.details():
-            job.stop()
-        else:
+        if not job.details():
             job.forget_source()
+            return
+        try:
+            job.wait_until_running(_EXIT_SECONDS)
+            _call(job, "stop")
+        except (LinkBroken, SessionStartError):
+            job.stop()
 
 
 def _call(job: Job, *methods: str) -> Any:

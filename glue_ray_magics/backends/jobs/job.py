@@ -69,10 +69,10 @@ class Job:
     def details(self) -> dict[str, Any] | None:
         return self._dashboard.job(self.id)
 
-    def wait_until_running(self) -> None:
-        if not self._wait_for(lambda details: details["status"] != "PENDING", _PENDING_SECONDS):
+    def wait_until_running(self, seconds: float = _PENDING_SECONDS) -> None:
+        if not self._wait_for(lambda details: details["status"] != "PENDING", seconds):
             raise SessionStartError(
-                f"The cluster has not started job {self.id} after {_PENDING_SECONDS:.0f} seconds. "
+                f"The cluster has not started job {self.id} after {seconds:.0f} seconds. "
                 "Look for the cause on its dashboard's Jobs page."
             )
 
@@ -113,12 +113,17 @@ class Job:
         message = str(details.get("message") or "")
         if re.search(r"supervisor actor (has )?died|node.* (died|dead)", message, re.IGNORECASE):
             return "its job died with the cluster's head, which was restarted or ran out of memory"
+        if reason := self._logged_reason():
+            return reason
+        last_lines = "\n".join(message.strip().splitlines()[-8:])
+        return f"its Ray job ended as {details['status']}: {redact(last_lines).rstrip('.')}"
+
+    def _logged_reason(self) -> str | None:
         with contextlib.suppress(LinkBroken, ValueError, KeyError):
             _, mark, rest = self._dashboard.job_log(self.id).rpartition(ENDING_MARK)
             if mark:
                 return str(json.loads(rest.partition("\n")[0])["reason"])
-        last_lines = "\n".join(message.strip().splitlines()[-8:])
-        return f"its Ray job ended as {details['status']}: {redact(last_lines).rstrip('.')}"
+        return None
 
     def _live_details(self) -> dict[str, Any]:
         details = self.details()
@@ -126,6 +131,9 @@ class Job:
             raise session_ended("the cluster's head was restarted, and no longer knows its job")
         if has_ended(details):
             raise session_ended(self.reason(details))
+        # The job outlasts its last sweep by a moment, in which a knock would be left behind.
+        if reason := self._logged_reason():
+            raise session_ended(reason)
         return details
 
     def _wait_for(self, condition: Callable[[dict[str, Any]], bool], seconds: float) -> bool:
