@@ -194,11 +194,14 @@ class Worker:
         return was_busy
 
     def _status(self) -> Status:
-        rank, frames = self._rank, sys._current_frames()
-        own = _stack(frames.pop(self._thread.ident or 0))
+        rank = self._rank
+        # No variable may hold the frames: with this one among them, they would form a cycle that
+        # keeps every thread's arrays until the next full collection.
+        stacks = {thread: _stack(frame) for thread, frame in sys._current_frames().items()}
+        own = stacks.pop(self._thread.ident or 0)
         files = [filename for filename, _ in own]
         # Another thread in the user's code is a generator or a `py_function` that the cell awaits.
-        elsewhere = [line for frame in frames.values() if (line := _user_line(_stack(frame)))]
+        elsewhere = [line for stack in stacks.values() if (line := _user_line(stack))]
         blocked = None
         is_busy = self._is_busy()
         if rank.waiting or (tf_private.is_in_collective(files) and not is_busy):

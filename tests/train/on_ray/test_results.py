@@ -166,9 +166,17 @@ def test_parquet_larger_than_the_object_store_is_streamed(shell):
     shell.run("""
         %%distributed
         data = shard(os.path.abspath("rows"), label="y", batch_size=4000, shuffle=True)
-        rows = sum(len(features) for features, labels in data)
+        import psutil
+        rows, megabytes = 0, []
+        for features, labels in data:
+            rows += len(features)
+            memory = psutil.Process().memory_info()
+            megabytes.append((memory.rss - getattr(memory, "shared", 0)) // 2**20)
     """)
     assert shell.on_ranks("rows") == [75_000, 75_000]  # 600 MB, through stores of 200 MB
+    for used in shell.on_ranks("megabytes"):
+        # Holding on to the second half of the rows would take 300 MB more.
+        assert max(used) - max(used[: len(used) // 2]) < 200, used
 
 
 @pytest.mark.parametrize(
