@@ -68,7 +68,7 @@ def main() -> None:
         print(f"Head with no session: {bare:.1f}% of a core")
         print(f"First cell, with the session's start: {cell_milliseconds(remote) / 1000:.1f} s")
         contenders = {"cluster": lambda: round_trip(remote), "ipykernel": lambda: round_trip(stock)}
-        print(compare("Round trip of a trivial cell, ms", contenders, rounds=8))
+        print(compare("Round trip of a trivial cell, ms", contenders))
         report_idle("Idle for a minute", cluster, remote, bare)
 
         reconnects = 0

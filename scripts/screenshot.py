@@ -19,7 +19,6 @@ model = tf.keras.Sequential([tf.keras.layers.Dense(64, "relu"), tf.keras.layers.
 model.compile("adam", "mse", metrics=["mae"])
 history = model.fit(x, y, batch_size=128, epochs=8, validation_split=0.1)""",
     "model.predict(x[:3], verbose=0).ravel(), y[:3]",
-    "%status",
 ]
 
 
@@ -27,12 +26,11 @@ def main() -> None:
     root = Path(__file__).parents[1]
     with tempfile.TemporaryDirectory() as folder:
         path = write_notebook(Path(folder, "train.ipynb"), CELLS)
-        with open_jupyterlab(path, {}, size=(1100, 1080)) as lab:
+        with open_jupyterlab(path, {}, size=(1100, 720)) as lab:
             for index in range(len(CELLS)):
                 lab.run(index)
                 prompt = lab.cell(index).locator(".jp-InputPrompt")
-                expect(prompt).to_have_text(f"[{index + 1}]:", timeout=240_000)
-            lab.cell(0).scroll_into_view_if_needed()
+                expect(prompt).to_have_text(f"[{index + 1}]:", timeout=120_000)
             os.makedirs(root / "build", exist_ok=True)
             lab.page.screenshot(path=root / "docs/images/jupyterlab.png")
             lab.use_theme("JupyterLab Dark")

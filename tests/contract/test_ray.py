@@ -99,7 +99,8 @@ def test_progress_bars_update_one_display(session):
 def test_ray_data_draws_a_bar_and_prints_no_chatter(session):
     result = session.run("len(ray.data.range(10, override_num_blocks=1).take_all())")
     assert result.value == "10"
-    assert "10/10" in result.displays[0]["text/plain"]
+    # A short job may finish before Ray Data has estimated its total.
+    assert re.search(r"finished .* 10(/10)? row", result.displays[0]["text/plain"])
     assert result.stdout + result.stderr == ""
 
 

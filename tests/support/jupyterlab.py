@@ -12,6 +12,11 @@ from pathlib import Path
 from tests.support.notebook import kernel_environment, wait_until
 
 PREFIX = "/user/me/"
+_SETTINGS = {
+    # Every cell is then in the page, also those that are scrolled out of view.
+    "notebook-extension/tracker": {"windowingMode": "none"},
+    "apputils-extension/notification": {"fetchNews": "false"},
+}
 
 
 class Lab:
@@ -43,10 +48,10 @@ class Lab:
 def _server(folder, variables):
     with tempfile.TemporaryDirectory() as own:
         token = secrets.token_hex()
-        settings = Path(own, "lab/user-settings/@jupyterlab/notebook-extension")
-        settings.mkdir(parents=True)
-        # Every cell is then in the page, also those that are scrolled out of view.
-        (settings / "tracker.jupyterlab-settings").write_text('{"windowingMode": "none"}')
+        for plugin, values in _SETTINGS.items():
+            file = Path(own, "lab/user-settings/@jupyterlab", f"{plugin}.jupyterlab-settings")
+            file.parent.mkdir(parents=True)
+            file.write_text(json.dumps(values))
         variables = {
             **dict.fromkeys(("JUPYTER_CONFIG_DIR", "JUPYTER_RUNTIME_DIR"), own),
             "JUPYTER_TOKEN": token,
@@ -78,7 +83,8 @@ def open_jupyterlab(path, variables, size=(1100, 1300)):
         page = browser.new_page(viewport={"width": size[0], "height": size[1]})
         page.set_default_timeout(90_000)
         page.goto(f"{url}doc/tree/{path.name}?token={token}")
-        page.wait_for_selector(".jp-Notebook-ExecutionIndicator[data-status='idle']")
+        # A cell that is run before this is ignored.
+        page.get_by_text("Glue Ray | Idle").wait_for()
         try:
             yield Lab(page)
         finally:
