@@ -105,9 +105,7 @@ def test_a_session_is_private(open_notebook, traces):
 @pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
 def test_nothing_outside_the_machine_is_contacted(tmp_path, traces):
     trace = tmp_path / "trace"
-    wrapper = (
-        f"strace -f --seccomp-bpf -qq -e trace=connect,sendto,sendmsg,sendmmsg -o {trace}"
-    )
+    wrapper = f"strace -f --seccomp-bpf -qq -e trace=connect,sendto,sendmsg,sendmmsg -o {trace}"
     cells = [TASK, "import time; time.sleep(25)", "%status", "!ss -Hltnu"]
     # The product must be quiet by itself, without what the tests' own wrapper sets.
     plain = dict.fromkeys(("RAY_USAGE_STATS_ENABLED", "AWS_EC2_METADATA_DISABLED", "NO_GCE_CHECK"))
