@@ -39,7 +39,7 @@ class KernelProcess:
         try:
             self._process = subprocess.Popen(
                 [str(plan.python), "-m", "glue_ray_magics.cluster.kernel.main", *map(str, places)],
-                env={**plan.variables, "JPY_PARENT_PID": str(os.getpid())},
+                env=plan.variables,
                 cwd=folder,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,

@@ -22,7 +22,7 @@ from glue_ray_magics.cluster import (
     ray_connection,
     transfer_service,
 )
-from glue_ray_magics.cluster.kernel import magics, service, usage
+from glue_ray_magics.cluster.kernel import magics, parent_watch, service, usage
 from glue_ray_magics.cluster.kernel.session_kernel import SessionKernel
 from glue_ray_magics.cluster.kernel.streams import CellStream
 from glue_ray_magics.link.calls import KERNEL_SOCKET
@@ -34,6 +34,7 @@ def main(connection_file: str, folder: str, log_folder: str, working_dir: str, p
     # A group of its own lets the agent tell the cell's programs from Ray's.
     os.setpgrp()
     os.set_inheritable(int(pipe), False)
+    parent_watch.end_with(os.getppid())
 
     def report(facts: dict[str, Any]) -> None:
         os.write(int(pipe), json.dumps(facts).encode() + b"\n")
@@ -68,6 +69,8 @@ def _create_app(connection_file: str, folder: Path) -> Any:
     config.IPKernelApp.kernel_class = SessionKernel
     config.IPKernelApp.outstream_class = f"{CellStream.__module__}.{CellStream.__name__}"
     config.IPKernelApp.capture_fd_output = False
+    # ipykernel's own watch on its parent would exit before ours has cleared up.
+    config.IPKernelApp.parent_handle = 0
     config.IPKernelApp.log_level = "ERROR"
     # The user's own profile could load this extension again, or be on a read-only disk.
     (folder / "ipython").mkdir(exist_ok=True)
