@@ -61,7 +61,9 @@ bench: setup
 soak: setup
 	$(BIN)/python -m benchmarks.soak
 
+# h5py is left to TensorFlow, whose wheels for different Pythons ask for different versions.
 LOCK = $(UV) pip compile pyproject.toml --quiet --universal --python-version 3.10 \
+	--no-emit-package h5py \
 	--no-annotate --custom-compile-command "make lock" --extra tensorflow --group dev
 lock:
 	$(LOCK) --output-file requirements/dev.txt

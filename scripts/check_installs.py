@@ -22,7 +22,7 @@ import nbformat
 
 ROOT = Path(__file__).resolve().parents[1]
 UV = str(Path(sys.executable).with_name("uv"))
-OLDEST_PYTHON, NEWEST_PYTHON = "3.10", "3.13"
+OLDEST_PYTHON, NEWEST_PYTHON = "3.10", "3.14"
 FOR_THE_EXAMPLE = ("nbconvert", "matplotlib")
 
 
