@@ -46,6 +46,8 @@ _HARMLESS = re.compile(
             "Could not load dynamic library 'libcu",
             "Could not load dynamic library 'libnvinfer",
             "Local rendezvous is aborting with status: OUT_OF_RANGE",
+            "does not implement the AsGraphDefInternal() method",
+            "Truncating long operator name to",
             "AUTO sharding policy will apply DATA sharding policy",
             "Failed to establish connection to the metrics exporter agent",
             "Failed to establish connection to the event+metrics exporter agent",

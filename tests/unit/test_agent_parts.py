@@ -97,6 +97,7 @@ def test_a_request_that_the_kernel_drops_fails_instead_of_hanging():
         ("2024-01-02 03:04:05,678\tINFO worker.py:1 -- Connected to Ray cluster.", True),
         ("2024-01-02 03:04:05,678\tERROR worker.py:1 -- Unhandled error", False),
         ("E0000 00:00:1798173975.05   4021 allocator.cc:9] out of memory", False),
+        ("W0000 dataset.cc:1] ... does not implement the AsGraphDefInternal() method needed", True),
         ("INFO: my own progress", False),
         ("Traceback (most recent call last):", False),
     ],
