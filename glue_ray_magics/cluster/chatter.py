@@ -22,6 +22,7 @@ _INFO_LINE = re.compile(
     | \d{4}-\d\d-\d\d\ [\d:,]+\t(?:INFO|DEBUG)\ [\w.]+:\d+\ --           # Ray, in Python
     | (?:\x1b\[[\d;]*m)*\[\d{4}-\d\d-\d\d\ [\d:,]+\ [DI]\ \d+\ \d+\]     # Ray, in C++
     | INFO:(?:tensorflow|absl):
+    | /job:worker/replica:\d+/task:\d+$                                  # the rest of such a line
     """,
     re.VERBOSE,
 )

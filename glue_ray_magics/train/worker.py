@@ -64,6 +64,7 @@ class Worker:
         return self._port, os.getpid()
 
     def join(self, index: int, workers: list[Any], addresses: list[str]) -> None:
+        self._peers = workers  # On old Ray, a method does not keep its actor's handle alive.
         self._rank = Rank(index, [worker.deliver.remote for worker in workers])
         self._workspace = Workspace(reports=self._rank.is_chief)
         self._files = SessionFiles(self._rank)
