@@ -58,7 +58,7 @@ def sessions(folder: Path, options: argparse.Namespace) -> None:
     endings = {
         "%stop_session": lambda notebook, traces: notebook.interrupt(),
         "shutdown": lambda notebook, traces: notebook.manager.shutdown_kernel(),
-        "restart": lambda notebook, traces: notebook.manager.restart_kernel(),
+        "restart": lambda notebook, traces: _restart(notebook),
         "notebook killed": lambda notebook, traces: os.kill(notebook.pid, signal.SIGKILL),
         "agent killed": lambda notebook, traces: traces.keeper_and_agent()[1].kill(),
         "agent terminated": lambda notebook, traces: traces.keeper_and_agent()[1].terminate(),
@@ -86,6 +86,11 @@ def sessions(folder: Path, options: argparse.Namespace) -> None:
             slowest = max(slowest, time.monotonic() - began)
         counts[name] += 1
     print(f"{options.sessions} sessions left nothing, within {slowest:.1f} s: {dict(counts)}")
+
+
+def _restart(notebook: Notebook) -> None:
+    notebook.manager.restart_kernel()
+    notebook.client.wait_for_ready(timeout=60)
 
 
 def frames(folder: Path, options: argparse.Namespace) -> None:

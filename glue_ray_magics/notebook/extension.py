@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import re
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -14,7 +15,7 @@ from traitlets.config import Configurable
 from glue_ray_magics.link.errors import NotSupportedError, SettingError
 from glue_ray_magics.notebook.cell_reader import Code, MagicCall, Where, read_cell
 from glue_ray_magics.notebook.controller import Controller
-from glue_ray_magics.notebook.kernel_hooks import KernelHooks
+from glue_ray_magics.notebook.kernel_hooks import KernelHooks, settled
 from glue_ray_magics.notebook.relay import Relay
 from glue_ray_magics.notebook.router import Router
 from glue_ray_magics.notebook.session_magics import SessionMagics, session_only
@@ -23,6 +24,7 @@ from glue_ray_magics.notebook.shell_requests import ShellRequests
 from glue_ray_magics.notebook.transfer_magics import transfer_magics
 
 _SESSION_MAGICS = ("%%distributed", "%stacks", "%matplot", "%plotly")
+_LAST_REPLY_SECONDS = 1.0
 
 
 class GlueRay(Configurable):
@@ -44,6 +46,9 @@ class GlueRay(Configurable):
 
         self._router = Router(hooks, controller, relay, line, cell)
         hooks.wrap_method("do_execute", self._router.do_execute)
+        self._has_replied = threading.Event()
+        self._has_replied.set()
+        hooks.wrap_handler("execute_request", self._on_execute)
         hooks.wrap_method("do_shutdown", self._on_shutdown)
         ShellRequests(hooks, controller, relay, {*line, *cell})
         atexit.register(controller.shut_down)
@@ -99,8 +104,17 @@ class GlueRay(Configurable):
         """Run the cell in the notebook's own kernel."""
         self._shell.ex(self._shell.transform_cell(cell))
 
+    async def _on_execute(self, execute: Callable[..., Any], *arguments: Any) -> None:
+        self._has_replied.clear()
+        try:
+            await settled(execute(*arguments))
+        finally:
+            self._has_replied.set()
+
     def _on_shutdown(self, shut_down: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
         self._controller.shut_down()
+        # That ends a running cell, whose reply needs the sockets that ipykernel closes next.
+        self._has_replied.wait(_LAST_REPLY_SECONDS)
         return shut_down(*arguments, **named)
 
 

@@ -139,3 +139,11 @@ def test_an_interrupted_stop_does_not_wedge_the_notebook(open_notebook, traces):
     traces.assert_gone()
     assert "it was stopped" in notebook.fail("print(1)").evalue
     assert notebook.run("print(1)").stdout == "1\n"
+
+
+def test_a_shutdown_during_a_cell_leaves_no_traceback_in_jupyters_log(open_notebook, traces, capfd):
+    notebook = open_notebook()
+    notebook.start("print(1)")
+    wait_until(lambda: traces.find("gcs_server"), 60)
+    notebook.manager.shutdown_kernel()
+    assert "Traceback" not in capfd.readouterr().err
