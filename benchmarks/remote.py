@@ -1,6 +1,6 @@
 """The cost of a session on a Ray cluster, over loopback: `python -m benchmarks.remote`.
 
-It takes about four minutes, most of them spent idle on purpose.
+It takes about five minutes, most of them spent idle on purpose.
 """
 
 from __future__ import annotations
@@ -47,10 +47,11 @@ def percent_of_a_core(cluster: Cluster) -> float:
     return 100 * spent / _MEASURED_SECONDS
 
 
-def report_idle(label: str, cluster: Cluster, notebook: Notebook, bare: float) -> None:
+def report_idle(label: str, cluster: Cluster, notebook: Notebook) -> float:
     time.sleep(_IDLE_SECONDS - _MEASURED_SECONDS)
-    added = percent_of_a_core(cluster) - bare
-    print(f"{label}: adds {added:.1f}% of a core; next cell {cell_milliseconds(notebook):.0f} ms")
+    used = percent_of_a_core(cluster)
+    print(f"{label}: {used:.1f}% of a core; next cell {cell_milliseconds(notebook):.0f} ms")
+    return used
 
 
 def main() -> None:
@@ -64,12 +65,12 @@ def main() -> None:
         # Ray loads parts of its dashboard at their first use.
         cluster.jobs()
         time.sleep(5)
-        bare = percent_of_a_core(cluster)
-        print(f"Head with no session: {bare:.1f}% of a core")
+        unused = percent_of_a_core(cluster)
+        print(f"Head before any job: {unused:.1f}% of a core")
         print(f"First cell, with the session's start: {cell_milliseconds(remote) / 1000:.1f} s")
         contenders = {"cluster": lambda: round_trip(remote), "ipykernel": lambda: round_trip(stock)}
         print(compare("Round trip of a trivial cell, ms", contenders))
-        report_idle("Idle for a minute", cluster, remote, bare)
+        idle = [report_idle("Idle for a minute", cluster, remote)]
 
         reconnects = 0
         while reconnects < 50:
@@ -77,8 +78,16 @@ def main() -> None:
             proxy.cut(0.1)
             cell_milliseconds(remote)
             reconnects += proxy.knocks > knocks
-        report_idle("Idle for a minute after 50 reconnects", cluster, remote, bare)
+        idle.append(report_idle("Idle for a minute after 50 reconnects", cluster, remote))
         remote.run("%stop_session")
+
+        # With its first job, Ray starts spare workers that outlast it.
+        time.sleep(5)
+        after = percent_of_a_core(cluster)
+        print(f"Head after the session: {after:.1f}% of a core")
+        for label, bare in (("before any job", unused), ("after the session", after)):
+            added = " and ".join(f"{used - bare:.1f}%" for used in idle)
+            print(f"An idle session adds {added} to the head as it is {label}")
 
 
 if __name__ == "__main__":

@@ -20,7 +20,7 @@ from glue_ray_magics.link.frames import LinkBroken
 from glue_ray_magics.link.record_stream import Pace, RecordStream
 from glue_ray_magics.link.tls_connection import TlsConnection, new_context
 
-PACE = Pace(asks=True, fastest=0.002, streaming=0.05, slowest=1.5, linger=0.0)
+PACE = Pace(asks=True, fastest=0.002, streaming=0.05, slowest=4.0, linger=0.0)
 _KNOCK_AGAIN_SECONDS = 1.5
 
 

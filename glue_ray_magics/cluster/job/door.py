@@ -19,8 +19,8 @@ from glue_ray_magics.link.frames import LinkBroken
 from glue_ray_magics.link.record_stream import Pace, RecordStream
 from glue_ray_magics.link.tls_connection import TlsConnection, context_trusting
 
-PACE = Pace(asks=False, fastest=0.001, streaming=0.02, slowest=0.125, linger=5.0, silence=28.0)
-_KNOCK_SECONDS = 0.4
+PACE = Pace(asks=False, fastest=0.001, streaming=0.02, slowest=0.15, linger=5.0, silence=28.0)
+_KNOCK_SECONDS = 1.0
 _LISTED_RECORD_BYTES = 12_000  # a full window of these stays under 1 MB
 _STALE_LIST_BYTES = 8_000
 
