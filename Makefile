@@ -53,7 +53,7 @@ test-full: setup-full
 	$(BIN)/pytest -m full --durations=15
 
 test-installs: setup
-	$(BIN)/python scripts/check_installs.py
+	$(BIN)/python scripts/check_installs.py --wrapper "$(WRAPPER)"
 
 bench: setup
 	$(BIN)/python -m benchmarks
