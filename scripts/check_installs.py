@@ -67,7 +67,9 @@ def from_sdist(folder: Path) -> str:
 
 
 def from_git(folder: Path) -> str:
-    package = f"glue-ray-magics[tensorflow] @ git+{ROOT.as_uri()}"
+    # Older pips take no URL without a host.
+    url = ROOT.as_uri().replace("file://", "git+file://localhost", 1)
+    package = f"glue-ray-magics[tensorflow] @ {url}"
     run(
         *("bash", ROOT / "scripts/setup-hosted.sh"),
         ENVIRONMENT=folder / "env",
