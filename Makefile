@@ -31,7 +31,7 @@ demo: setup
 	@echo "The executed notebook is $(CURDIR)/build/demo.ipynb"
 
 lab: setup
-	$(BIN)/jupyter lab example_notebooks
+	$(BIN)/jupyter lab --allow-root example_notebooks
 
 check: setup
 	$(BIN)/ruff format --check .

@@ -1,4 +1,4 @@
-"""The README's quick start, and the links between the pages."""
+"""The manual's snippets, and the links between its pages."""
 
 import re
 from pathlib import Path
@@ -9,13 +9,28 @@ ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
+def run_snippets(notebook, page):
+    for cell in re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL):
+        notebook.run(cell)
+
+
 @pytest.mark.full
 def test_the_quick_start_trains_a_model(open_notebook):
     notebook = open_notebook()
-    for cell in re.findall(r"```python\n(.*?)```", PAGES[0].read_text(), re.DOTALL):
-        notebook.run(cell)
+    run_snippets(notebook, "README.md")
     losses = notebook.evaluate("history.history['loss']")
     assert losses[-1] < losses[0] / 2
+
+
+@pytest.mark.full
+def test_the_page_on_transfers_moves_what_it_says(open_notebook, tmp_path):
+    (tmp_path / "rows.csv").write_text("1,2")
+    (tmp_path / "project").mkdir()
+    notebook = open_notebook()
+    run_snippets(notebook, "docs/transfers.md")
+    assert notebook.run("%%local\ntotals.to_dict()").value == "{'jam': 4.5, 'tea': 6.5}"
+    assert (tmp_path / "results/rows.csv").read_text() == "1,2"
+    assert notebook.evaluate("os.getcwd()", "import os") == str(tmp_path / "project")
 
 
 def anchors(page):
