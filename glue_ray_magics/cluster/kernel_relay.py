@@ -214,6 +214,8 @@ class KernelRelay:
             return
         if not self._said_stuck:
             self._interrupt_owed = True
+            # Counted from now: native code may hold back even the news that the cell has started.
+            self._unheard_since = self._unheard_since or time.monotonic()
             return
         self._notice("Restarting the session kernel.")
         self._kernel.close(politely=False)
@@ -228,7 +230,6 @@ class KernelRelay:
             self._unheard_since = None
         elif self._interrupt_owed and cell.started:
             self._interrupt_owed = False
-            self._unheard_since = self._unheard_since or time.monotonic()
             self._kernel.interrupt()
         elif self._unheard_since and time.monotonic() - self._unheard_since > _STUCK_SECONDS:
             self._unheard_since, self._said_stuck = None, True

@@ -108,7 +108,8 @@ def test_the_timeout_ends_even_a_running_cell(open_notebook):
 def test_only_an_interrupt_after_the_notice_restarts_a_stuck_kernel(open_notebook):
     notebook = open_notebook()
     notebook.run("kept = sum([1])")
-    cell = notebook.start("print('stuck', flush=True); sum(range(10**15))")
+    # A print goes through a thread of ipykernel's, which the sum may never let run.
+    cell = notebook.start("import os; os.write(1, b'stuck\\n'); sum(range(10**15))")
     notebook.wait_for(lambda: cell.stdout)
     time.sleep(0.5)
     notebook.interrupt()
