@@ -2,7 +2,9 @@
 
 import dataclasses
 import os
+import queue
 import random
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -13,13 +15,14 @@ from hypothesis import strategies as st
 
 from glue_ray_magics.backends.jobs import dial
 from glue_ray_magics.cluster.job import door
+from glue_ray_magics.cluster.job.bell import Bell
 from glue_ray_magics.link.dashboard import Knock, Names, decode_lines, encode_line
 from glue_ray_magics.link.frames import Frame, LinkBroken
 from glue_ray_magics.link.record_stream import WINDOW_BYTES
 from tests.support.notebook import wait_until
 
 NAMES = Names.of("session")
-QUICK = {"slowest": 0.02, "keep_alive": 0.1}
+QUICK = {"slowest": 0.02, "slowest_if_rung": 0.02, "keep_alive": 0.1}
 
 
 class Middle:
@@ -174,9 +177,42 @@ def test_quiet_is_not_silence_but_silence_is_noticed_at_both_ends(connect, middl
     wait_until(lambda: middle.expired and not list(middle.folder.iterdir()))
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="needs inotify")
+def test_the_bell_rings_for_each_read_and_follows_a_renamed_file(tmp_path):
+    rings = queue.SimpleQueue()
+    bell = Bell(lambda: rings.put(None))
+    draft, file = tmp_path / "draft", tmp_path / "list"
+    for _ in range(2):
+        draft.write_text("")
+        bell.watch(draft)
+        draft.replace(file)
+        file.write_text("written, which is no reason to ring")
+        with pytest.raises(queue.Empty):
+            rings.get(timeout=0.2)
+        file.read_text()
+        rings.get(timeout=30)
+    bell.close()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs inotify")
+def test_an_agent_that_has_stopped_polling_is_woken_by_the_notebook(middle):
+    never = {"fastest": 600, "slowest_if_rung": 600}
+    entrance = door.Door(middle, middle.folder, NAMES, dataclasses.replace(door.PACE, **never))
+    notebook = dial.dial(middle, "node", NAMES, check_job=bool, seconds=20)
+    agent = entrance.accept()
+    # Enough for the agent to replace its list several times.
+    for number in range(12):
+        agent.send([Frame("down", {}, [bytes(5000)])])
+        notebook.send([Frame("up", {"n": number}, [bytes(2**15)])])
+        assert notebook.receive().kind == "down"
+        assert agent.receive().body == {"n": number}
+    notebook.close()
+    entrance.close()
+
+
 def test_the_real_paces_notice_silence_within_thirty_seconds():
     for pace in (dial.PACE, door.PACE):
-        assert 3 * pace.keep_alive < pace.silence < 30 - pace.slowest
+        assert 3 * pace.keep_alive < pace.silence < 30 - max(pace.slowest, pace.slowest_if_rung)
 
 
 @pytest.mark.parametrize(

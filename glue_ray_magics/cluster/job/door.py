@@ -12,6 +12,7 @@ from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
 
+from glue_ray_magics.cluster.job.bell import Bell
 from glue_ray_magics.cluster.job.ray_private import Store
 from glue_ray_magics.link.connection import Connection
 from glue_ray_magics.link.dashboard import Knock, Names, encode_line
@@ -19,7 +20,15 @@ from glue_ray_magics.link.frames import LinkBroken
 from glue_ray_magics.link.record_stream import Pace, RecordStream
 from glue_ray_magics.link.tls_connection import TlsConnection, context_trusting
 
-PACE = Pace(asks=False, fastest=0.001, streaming=0.02, slowest=0.15, linger=5.0, silence=28.0)
+PACE = Pace(
+    asks=False,
+    fastest=0.001,
+    streaming=0.02,
+    slowest=0.15,
+    slowest_if_rung=3.0,
+    linger=5.0,
+    silence=26.0,
+)
 _KNOCK_SECONDS = 1.0
 _LISTED_RECORD_BYTES = 12_000  # a full window of these stays under 1 MB
 _STALE_LIST_BYTES = 8_000
@@ -28,8 +37,11 @@ _log = logging.getLogger(__name__)
 
 
 class ClusterMailboxes:
-    def __init__(self, store: Store, folder: Path, names: Names, attachment: str) -> None:
+    def __init__(
+        self, store: Store, folder: Path, names: Names, attachment: str, bell: Bell
+    ) -> None:
         self._store = store
+        self._bell = bell
         self._folder = folder
         self._names = names
         self._attachment = attachment
@@ -47,6 +59,8 @@ class ClusterMailboxes:
         with self._writing, self._list.open("ab") as file:
             self._lines.append((number, line, own_file))
             file.write(line)
+            if number == 0:
+                self._bell.watch(self._list)
 
     def collect(self, number: int) -> Iterator[bytes]:
         name = self._names.up_record(self._attachment, number)
@@ -66,6 +80,7 @@ class ClusterMailboxes:
                 # Replaced in one step, since Ray may be reading it.
                 shorter = self._list.with_suffix(".new")
                 shorter.write_bytes(b"".join(line for _, line, _ in self._lines))
+                self._bell.watch(shorter)
                 shorter.replace(self._list)
                 self._stale_bytes = 0
 
@@ -91,6 +106,7 @@ class Door:
         self._streams: list[RecordStream] = []
         self._answered: deque[str] = deque(maxlen=100)
         self._closed = threading.Event()
+        self._bell = Bell(self._ring)
         self._watcher = threading.Thread(target=self._watch, name="glue-ray-door", daemon=True)
         self._watcher.start()
 
@@ -106,7 +122,12 @@ class Door:
         deadline = time.monotonic() + self._pace.linger + 1
         for stream in self._streams:
             stream.wait_until_finished(max(deadline - time.monotonic(), 0))
+        self._bell.close()
         sweep(self._store, self._folder, self._names.prefix)
+
+    def _ring(self) -> None:
+        for stream in self._streams:
+            stream.ring()
 
     def _watch(self) -> None:
         last_knock = time.monotonic()
@@ -129,7 +150,9 @@ class Door:
             return
         self._answered.append(knock.attachment)
         context = context_trusting(knock.certificate)
-        mailboxes = ClusterMailboxes(self._store, self._folder, self._names, knock.attachment)
+        mailboxes = ClusterMailboxes(
+            self._store, self._folder, self._names, knock.attachment, self._bell
+        )
         stream = RecordStream(mailboxes, self._pace)
         self._streams = [*(s for s in self._streams if not s.wait_until_finished(0)), stream]
 

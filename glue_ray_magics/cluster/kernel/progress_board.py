@@ -24,10 +24,12 @@ class ProgressBoard:
         self._display_id: str | None = None
         self._drawn = ""
         self._drawn_at = 0.0
+        self._in_use = threading.Event()
 
     def set_line(self, key: str, text: str) -> None:
         with self._lock:
             self._lines[key] = text
+            self._in_use.set()
 
     def remove(self, key: str) -> None:
         with self._lock:
@@ -37,6 +39,7 @@ class ProgressBoard:
         """Take the state of a tqdm_ray bar."""
         text = f"{label} {format_bar(bar)}".strip()
         with self._lock:
+            self._in_use.set()
             if not bar["closed"]:
                 self._lines[bar["uuid"]] = text
                 return
@@ -44,6 +47,9 @@ class ProgressBoard:
             # Nested bars, such as those of Ray Data's operators, go when they are done.
             if not bar["pos"] and text not in self._finished:
                 self._finished = [*self._finished, text][-_FINISHED_LINES_KEPT:]
+
+    def wait_until_in_use(self) -> None:
+        self._in_use.wait()
 
     def draw(self) -> None:
         if time.monotonic() - self._drawn_at >= _REDRAW_SECONDS:
@@ -53,6 +59,7 @@ class ProgressBoard:
         with self._lock:
             self._draw()
             self._lines, self._finished, self._display_id, self._drawn = {}, [], None, ""
+            self._in_use.clear()
 
     def _draw(self) -> None:
         with self._lock:

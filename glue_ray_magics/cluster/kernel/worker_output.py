@@ -84,6 +84,8 @@ class WorkerOutput:
 
     def _follow(self) -> None:
         while True:
+            if not self._files:
+                self._board.wait_until_in_use()
             time.sleep(_POLL_SECONDS)
             # The folder goes just before this process does.
             with contextlib.suppress(OSError):
