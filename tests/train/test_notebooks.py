@@ -59,6 +59,10 @@ print(type(model).__module__, [weights.tolist() for weights in model.get_weights
     assert notebook.evaluate("history.history['loss'][-1] < history.history['loss'][0]")
     assert notebook.evaluate("model.predict(x, verbose=0).shape") == (512, 1)
 
+    assert "Keras 2" not in result.text
+    imported = notebook.run("from ray.train.tensorflow import TensorflowTrainer")
+    assert imported.stderr.count("Ray Train makes tf.keras Keras 2") == 1
+
 
 def test_a_cell_brings_up_the_local_nodes_that_it_may_have(notebook):
     result = notebook.run("%min_workers 1\n%number_of_workers 2\nlen(ray.nodes())")

@@ -10,11 +10,10 @@ import functools
 import os
 import sys
 import tempfile
-from collections.abc import Sequence
-from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+from glue_ray_magics.cluster.after_import import after_import
 from glue_ray_magics.cluster.job.nodes import ask_nodes, other_nodes
 from glue_ray_magics.cluster.job.ray_private import TRAINER_BASES
 from glue_ray_magics.link.dashboard import version_of
@@ -27,9 +26,8 @@ def install() -> None:
     import ray
 
     if version_of(ray.__version__) >= _FIRST_RAY_WITHOUT_SYNCING:
-        sys.meta_path.insert(0, _Finder())
-        for name in TRAINER_BASES.keys() & sys.modules.keys():
-            _wrap_fit(sys.modules[name])
+        for name in TRAINER_BASES:
+            after_import(name, _wrap_fit)
 
 
 def warning_for(trainer: Any) -> str | None:
@@ -73,24 +71,3 @@ def _wrap_fit(module: ModuleType) -> None:
         return original(self, *arguments, **keywords)
 
     base.fit = fit
-
-
-class _Finder:
-    """Importing Ray Train takes seconds, so we wait until a cell does."""
-
-    def find_spec(
-        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
-    ) -> ModuleSpec | None:
-        if name not in TRAINER_BASES:
-            return None
-        others = [each for each in sys.meta_path if each is not self and hasattr(each, "find_spec")]
-        spec = next(filter(None, (each.find_spec(name, path, target) for each in others)), None)
-        if spec and spec.loader:
-            run = spec.loader.exec_module
-
-            def run_and_wrap(module: ModuleType) -> None:
-                run(module)
-                _wrap_fit(module)
-
-            spec.loader.exec_module = run_and_wrap  # type: ignore[method-assign]
-        return spec

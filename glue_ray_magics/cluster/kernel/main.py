@@ -22,7 +22,7 @@ from glue_ray_magics.cluster import (
     ray_connection,
     transfer_service,
 )
-from glue_ray_magics.cluster.kernel import magics, parent_watch, service, usage
+from glue_ray_magics.cluster.kernel import keras_notice, magics, parent_watch, service, usage
 from glue_ray_magics.cluster.kernel.session_kernel import SessionKernel
 from glue_ray_magics.cluster.kernel.streams import CellStream
 from glue_ray_magics.link.calls import KERNEL_SOCKET
@@ -96,6 +96,8 @@ def _equip(kernel: SessionKernel, spec: SessionSpec, folder: Path) -> None:
     magics.register(shell, kernel.worker_output, spec.notebook_magics)
     distributed_magic.register(shell, spec.number_of_workers)
     pip_magic.register(shell)
+    if spec.keras_version == 3:
+        keras_notice.install()
     service.serve(
         folder / KERNEL_SOCKET, {"usage": usage.answer, **transfer_service.handlers(shell)}
     )
