@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -145,12 +146,19 @@ class Predict:
         kept: list[str],
         predict_kwargs: dict[str, Any],
     ) -> None:
-        predictor_cls, checkpoint, options = ray.get(model[0])
-        self._predictor = predictor_cls.from_checkpoint(checkpoint, **options)
-        self._predictor.set_preprocessor(checkpoint.get_preprocessor() if preprocess else None)
+        self._model = model[0]
+        self._preprocess = preprocess
         self._features = features
         self._kept = kept
         self._predict_kwargs = predict_kwargs
+
+    @functools.cached_property
+    def _predictor(self) -> Any:
+        """Made at the first batch: a spare actor may still be starting when the model is freed."""
+        predictor_cls, checkpoint, options = ray.get(self._model)
+        predictor = predictor_cls.from_checkpoint(checkpoint, **options)
+        predictor.set_preprocessor(checkpoint.get_preprocessor() if self._preprocess else None)
+        return predictor
 
     def __call__(self, batch: Any) -> Any:
         if missing := [name for name in self._features + self._kept if name not in batch]:
