@@ -123,6 +123,12 @@ def test_only_an_interrupt_after_the_notice_restarts_a_stuck_kernel(open_noteboo
     assert notebook.fail("kept").ename == "NameError"
     assert notebook.run("ray.get(ray.remote(lambda: 5).remote())").value == "5"
 
+    # This one holds back even the kernel's news that it has begun.
+    cell = notebook.start("sum(range(10**15))")
+    time.sleep(2)
+    notebook.interrupt()
+    notebook.wait_for(lambda: "stuck in native code" in cell.stderr)
+
 
 @full
 def test_an_interrupted_stop_does_not_wedge_the_notebook(open_notebook, traces):

@@ -67,8 +67,10 @@ def test_a_fault_before_the_session_fails_the_run(convert, traces, cell, cause):
 
 
 @full
-def test_a_cell_timeout_leaves_nothing(convert, traces):
-    process = convert(MARK + "time.sleep(500)", options=["--ExecutePreprocessor.timeout=15"])
+@pytest.mark.parametrize("seconds", [2, 15], ids=["starting", "running"])
+def test_a_cell_timeout_leaves_nothing(convert, traces, seconds):
+    timeout = f"--ExecutePreprocessor.timeout={seconds}"
+    process = convert(MARK + "time.sleep(500)", options=[timeout])
     assert "CellTimeoutError" in process.communicate(timeout=200)[0]
     traces.assert_gone()
 
