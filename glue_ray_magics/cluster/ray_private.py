@@ -1,6 +1,6 @@
 """Every private name of Ray's that the session kernel uses, from Ray 2.4 on.
 
-tests/contract/test_private_names.py exercises each on a real cluster.
+tests/contract/test_ray.py exercises each on a real cluster.
 """
 
 from __future__ import annotations

@@ -1,16 +1,16 @@
 """The manual's snippets, and the links between its pages."""
 
 import re
-from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[2]
+from tests.support.manual import ROOT, snippets
+
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def run_snippets(notebook, page):
-    for cell in re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL):
+    for cell in snippets(page):
         notebook.run(cell)
 
 
@@ -31,6 +31,13 @@ def test_the_page_on_transfers_moves_what_it_says(open_notebook, tmp_path):
     assert notebook.run("%%local\ntotals.to_dict()").value == "{'jam': 4.5, 'tea': 6.5}"
     assert (tmp_path / "results/rows.csv").read_text() == "1,2"
     assert notebook.evaluate("os.getcwd()", "import os") == str(tmp_path / "project")
+
+
+def test_the_source_names_only_files_that_exist():
+    named = re.compile(r"\b(?:tests|docs|cluster|notebook|link)(?:/[a-z_-]+)+\.(?:py|md)\b")
+    for module in (ROOT / "glue_ray_magics").rglob("*.py"):
+        for path in named.findall(module.read_text()):
+            assert (ROOT / path).exists() or (ROOT / "glue_ray_magics" / path).exists(), module
 
 
 def anchors(page):
