@@ -32,7 +32,7 @@ from glue_ray_magics.link.frames import Bytes, LinkBroken
 from glue_ray_magics.link.local_sessions import AGENT_SOCKET, Record, load_record, load_records
 from glue_ray_magics.link.session_log import SessionLog
 from glue_ray_magics.link.spec import SessionSpec
-from glue_ray_magics.session.backend import Channel, Finding, Listener, SessionSummary
+from glue_ray_magics.session.backend import Channel, Finding, Listener, SessionSummary, id_taken
 from glue_ray_magics.session.settings import Settings
 from glue_ray_magics.session.settings_table import Scope
 
@@ -85,6 +85,10 @@ class LocalBackend:
     def start(self, spec: SessionSpec, listener: Listener) -> Channel:
         if not _ray_version():
             raise SessionStartError(f"A session on this machine needs Ray. {_NO_RAY}")
+        if self._settings["session_id"] and any(
+            each.session_id == spec.session_id and not each.ended for each in self.list_sessions()
+        ):
+            raise id_taken(spec.session_id)
         try:
             key = secrets.token_hex(4)
             folder = local_sessions.short_temporary_folder() / (local_sessions.FOLDER_PREFIX + key)

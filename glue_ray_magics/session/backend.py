@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from glue_ray_magics.link.calls import Caller
-from glue_ray_magics.link.errors import GlueRayError
+from glue_ray_magics.link.errors import GlueRayError, SessionStartError
 from glue_ray_magics.link.messages import Message
 from glue_ray_magics.link.spec import SessionInfo, SessionSpec
 
@@ -99,3 +99,12 @@ class Backend(Protocol):
 
     def diagnose(self) -> list[Finding]:
         """Check, for `glue-ray doctor`, whether a session could start here. Starts nothing."""
+
+
+def id_taken(session_id: str) -> SessionStartError:
+    """For a start with an id that the user chose."""
+    return SessionStartError(
+        f"There is already a session {session_id}. If it is running, attach with "
+        f"%reconnect {session_id}. Or give another id, or none with "
+        '%%configure {"session_id": null}.'
+    )

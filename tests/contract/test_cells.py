@@ -6,6 +6,8 @@ import time
 
 import pytest
 
+from tests.support.notebook import Notebook
+
 
 @pytest.mark.on_glue
 def test_variables_last_and_the_last_expression_is_shown(session):
@@ -65,6 +67,16 @@ def test_status_shows_markup_as_text(session):
 def test_the_session_is_listed(session):
     session_id = session.run("%session_id").stdout.strip()
     assert session_id in session.run("%list_sessions").text
+
+
+@pytest.mark.on_glue
+def test_another_notebook_cannot_start_a_session_with_this_ones_id(session, tmp_path):
+    session_id = session.run("%session_id").stdout.strip()
+    with Notebook(tmp_path, {**session.env, "GLUE_RAY_SESSION_ID": session_id}) as other:
+        refused = other.fail("print(1)", timeout=60)
+    assert refused.ename == "SessionStartError"
+    assert f"%reconnect {session_id}" in refused.evalue
+    assert session.run("%session_id").stdout.strip() == session_id
 
 
 @pytest.mark.on_glue

@@ -13,7 +13,7 @@ from glue_ray_magics.backends.glue.faults import AwsError
 from glue_ray_magics.backends.glue.status import session_info, session_summary
 from glue_ray_magics.link.errors import GlueRayError, NoSessionError
 from glue_ray_magics.link.spec import SessionInfo, SessionSpec
-from glue_ray_magics.session.backend import Finding, Listener, SessionSummary
+from glue_ray_magics.session.backend import Finding, Listener, SessionSummary, id_taken
 from glue_ray_magics.session.settings import Settings
 
 _NO_AGENT = (
@@ -105,7 +105,7 @@ class GlueBackend:
         """After a lost reply, a session with this id is taken as ours, so there must be none."""
         with contextlib.suppress(AwsError):
             self._api.describe(session_id)
-            raise sessions.id_taken(session_id)
+            raise id_taken(session_id)
 
 
 def _runs_ray(session: Json) -> bool:

@@ -10,6 +10,7 @@ from glue_ray_magics.backends.glue.api import GlueApi, Json, poll_pause, with_re
 from glue_ray_magics.backends.glue.faults import AwsError, Outcome
 from glue_ray_magics.link.errors import ClusterError, NoSessionError, SessionStartError
 from glue_ray_magics.link.redact import redact
+from glue_ray_magics.session.backend import id_taken
 
 ENDED_STATES = ("FAILED", "TIMEOUT", "STOPPING", "STOPPED")
 
@@ -48,13 +49,6 @@ def started(api: GlueApi, request: Json, progress: Callable[[str], None]) -> Ite
         if may_exist:
             _abandon(api, session_id, error, confirmed=confirmed)
         raise
-
-
-def id_taken(session_id: str) -> SessionStartError:
-    return SessionStartError(
-        f"Glue already has a session {session_id}. Attach with %reconnect {session_id}, "
-        'or give another id, or none with %%configure {"session_id": null}.'
-    )
 
 
 def find(api: GlueApi, session_id: str) -> Json:

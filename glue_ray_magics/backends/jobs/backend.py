@@ -28,7 +28,7 @@ from glue_ray_magics.link.errors import (
 from glue_ray_magics.link.frames import LinkBroken
 from glue_ray_magics.link.package_files import send_file
 from glue_ray_magics.link.spec import SessionSpec
-from glue_ray_magics.session.backend import Channel, Finding, Listener, SessionSummary
+from glue_ray_magics.session.backend import Channel, Finding, Listener, SessionSummary, id_taken
 
 if TYPE_CHECKING:
     from glue_ray_magics.session.settings import Settings
@@ -69,6 +69,9 @@ class JobsBackend:
         with self._reach() as dashboard, tempfile.TemporaryDirectory() as folder:
             requirements = resolve_wheels(spec.requirements, self._settings, Path(folder))
             job = Job(dashboard, spec.session_id)
+            # Ray keeps an ended job's id too.
+            if self._settings["session_id"] and job.details():
+                raise id_taken(spec.session_id)
             channel = self._channel(job, listener, spec.session_id)
             opened = False
             try:
