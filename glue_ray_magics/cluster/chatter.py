@@ -44,6 +44,7 @@ _HARMLESS = re.compile(
             "=== Source Location Trace: ===",
             "stream_executor/cuda/cuda_status.cc:",
             "TF-TRT Warning: ",
+            "Falling back to the default Eigen-based implementation",
             "Could not load dynamic library 'libcu",
             "Could not load dynamic library 'libnvinfer",
             "Local rendezvous is aborting with status: OUT_OF_RANGE",

@@ -101,6 +101,7 @@ def test_a_request_that_the_kernel_drops_fails_instead_of_hanging():
         ("/job:worker/replica:0/task:1", True),
         ("/job:worker/replica:0/task:1 is unreachable", False),
         ("WARNING util.py:9 -- Truncating long operator name to 100 characters.", True),
+        ("E0000 util.cc:1] ... Falling back to the default Eigen-based implementation if", True),
         ("INFO: my own progress", False),
         ("Traceback (most recent call last):", False),
     ],
