@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import gc
 import importlib.util
 import json
 import linecache
@@ -87,6 +88,8 @@ class Worker:
             )
             self._rank.outbox.send(Notice(warning))
         keras_patch.install(self._rank, self._workspace, self._files)
+        # A full collection over TensorFlow's modules would hold up every rank for 0.4 seconds.
+        gc.freeze()
 
     def ping(self) -> None:
         pass

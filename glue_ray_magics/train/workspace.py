@@ -98,7 +98,7 @@ class Workspace:
         cell = self._cell
         remember_source(cell.filename, cell.source.splitlines(keepends=True))
         tree = ast.parse(cell.source, cell.filename)
-        last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None
+        last = tree.body.pop() if tree.body and _is_shown(tree.body[-1], cell.source) else None
         recorder = _Recorder(self.namespace, self._stored)
         exec(compile(tree, cell.filename, "exec", dont_inherit=True), self.namespace, recorder)
         if isinstance(last, ast.Expr):
@@ -176,3 +176,10 @@ class Workspace:
                 except Exception:
                     assigned.discard(name)
         return Snapshot(parcel, read)
+
+
+def _is_shown(statement: ast.stmt, source: str) -> bool:
+    """As in any cell, a last expression's value is shown unless a semicolon follows it."""
+    line = source.encode().splitlines()[(statement.end_lineno or 1) - 1]
+    is_silenced = line[statement.end_col_offset :].lstrip().startswith(b";")
+    return isinstance(statement, ast.Expr) and not is_silenced

@@ -67,6 +67,13 @@ def test_plots_and_values_show_once(session):
     assert ["image/png" in display for display in result.displays] == [True]
 
 
+@pytest.mark.parametrize(
+    ("code", "value"), [("'é'; 7 ;  # quiet", None), ("max(\n7, 8);", None), ("1; 7  # ;", "7")]
+)
+def test_a_last_semicolon_hides_the_value(session, code, value):
+    assert session.run(f"%%distributed\n{code}").value == value
+
+
 def test_an_error_shows_the_ranks_own_line(session):
     result = session.fail(
         "%%distributed\nimport time\ntime.sleep(0.1 * (1 - rank))\n1 / (1 - rank)"
