@@ -230,6 +230,16 @@ def _tf_variables(model: Any) -> list[Any]:
     return list({id(variable): variable for variable in map(tf_variable, found)}.values())
 
 
+def _moving_statistics(model: Any) -> list[Any]:
+    """Keras 3's batch normalisation, unlike Keras 2's, leaves each replica with its own."""
+    return [
+        variable.value
+        for variable in model.non_trainable_variables
+        if keras_version_of(type(variable)) == 3
+        and variable.name in ("moving_mean", "moving_variance")
+    ]
+
+
 def _is_on_read(variable: Any) -> bool:
     return (
         hasattr(variable, "values")
@@ -258,7 +268,8 @@ def totals(rank: Rank, model: Any, purpose: str) -> Iterator[None]:
 
     Needs `tf_private.local_reads`. Afterwards a sum is held by rank 0 alone, so it stays right.
     """
-    variables = [variable for variable in _tf_variables(model) if _is_on_read(variable)]
+    averaged = {id(variable) for variable in _moving_statistics(model)}
+    variables = [v for v in _tf_variables(model) if _is_on_read(v) or id(v) in averaged]
     views = rank.exchange(purpose, [[part.numpy() for part in v.values] for v in variables])
     sums = []
     for position, variable in enumerate(variables):
@@ -270,9 +281,12 @@ def totals(rank: Rank, model: Any, purpose: str) -> Iterator[None]:
                     np.zeros_like(values[0]) if index else np.sum(values, 0, values[0].dtype)
                 )
         else:
-            is_mean = variable.aggregation == tf.VariableAggregation.MEAN
+            value = values[0]
+            if variable.aggregation == tf.VariableAggregation.MEAN or id(variable) in averaged:
+                # In double precision, so that a frozen layer keeps its exact values.
+                value = np.mean(values, 0, np.float64).astype(value.dtype)
             for part in variable.values:
-                part.assign(np.mean(values, 0).astype(values[0].dtype) if is_mean else values[0])
+                part.assign(value)
     yield
     for part in () if rank.is_chief else sums:
         part.assign(tf.zeros_like(part))

@@ -88,6 +88,20 @@ def test_a_model_without_an_input_shape_is_built_by_fit(either_keras):
     assert either_keras["model"].predict(either_keras["x"], verbose=0).shape == (64, 1)
 
 
+def test_all_ranks_end_with_the_mean_of_their_moving_statistics(either_keras):
+    either_keras.run("""
+        %%distributed
+        normalise = keras.layers.BatchNormalization(momentum=0.5)
+        model = keras.Sequential([keras.Input((4,)), normalise, keras.layers.Dense(1)])
+        model.compile("sgd", "mse")
+        model.fit(x, y, batch_size=64, shuffle=False)
+    """)
+    first, second = either_keras.on_ranks("model.get_weights()")
+    assert all(np.array_equal(a, b) for a, b in zip(first, second, strict=True))
+    moving_mean = either_keras["normalise"].get_weights()[2]
+    np.testing.assert_allclose(moving_mean, 0.5 * either_keras["x"].mean(axis=0), atol=1e-6)
+
+
 def test_so_do_odd_batches_a_last_one_of_one_row_and_clipping(either_keras):
     optimizer = "keras.optimizers.SGD(0.05, momentum=0.9, clipnorm=1)"
     call = "x, y, batch_size=21, epochs=2, sample_weight=abs(x[:, 0])"
