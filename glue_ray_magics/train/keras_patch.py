@@ -15,7 +15,7 @@ import tensorflow as tf
 import wrapt
 
 from glue_ray_magics.link.keras_models import is_keras_model
-from glue_ray_magics.train import steps, tf_private
+from glue_ray_magics.train import loss_scaling, steps, tf_private
 from glue_ray_magics.train.errors import TrainingError
 from glue_ray_magics.train.files import SessionFiles
 from glue_ray_magics.train.loops import Loops
@@ -66,6 +66,7 @@ class _Patcher:
                 module.load_model = self._loader(module.load_model, position=0)  # type: ignore[attr-defined]
                 module.save_model = self.saver(module.save_model)  # type: ignore[attr-defined]
         steps.fuse_gradients_in(keras)
+        loss_scaling.mend(keras)
 
     def _is_shared(self, model: Any) -> bool:
         strategy = self._rank.strategy

@@ -26,6 +26,8 @@ SHARED_MEMORY = "GLUE_RAY_SHARED_MEMORY"
 
 # While a replica's step is traced: how its gradients are to be summed, and whether they have been.
 _replica = threading.local()
+# The optimizers that are applying summed gradients, in any thread.
+_applying: list[Any] = []
 
 
 def communication_for(gpus: int) -> Any:
@@ -56,11 +58,16 @@ def fuse_gradients_in(keras: Any) -> None:
     if is_keras_3:
         cls, name = keras.optimizers.Optimizer, tf_private.KERAS_3_ALL_REDUCE
         stock = getattr(cls, name)
-        setattr(cls, name, lambda self, pairs: pairs if _is("summed") else stock(self, pairs))
+        setattr(cls, name, lambda self, pairs: pairs if _are_summed() else stock(self, pairs))
 
 
 def _is(flag: str) -> bool:
     return getattr(_replica, flag, None) is not None
+
+
+def _are_summed() -> bool:
+    # A loss scale's optimizer hands the gradients to its inner one in threads that are not ours.
+    return _is("summed") if _is("weight") else bool(_applying)
 
 
 def _wrap_aggregate(stock: Any) -> Any:
@@ -79,11 +86,14 @@ def _wrap_apply(stock: Any) -> Any:
     def apply(optimizer: Any, grads: Any, *args: Any, **kwargs: Any) -> Any:
         if not _is("weight") or _is("summed"):
             return stock(optimizer, grads, *args, **kwargs)
+        summed = _sum_gradients(list(grads))
         _replica.summed = True
+        _applying.append(optimizer)
         try:
-            return stock(optimizer, _sum_gradients(list(grads)), *args, **kwargs)
+            return stock(optimizer, summed, *args, **kwargs)
         finally:
             _replica.summed = None
+            _applying.pop()
 
     return apply
 
@@ -132,7 +142,7 @@ class Stepper:
         self._layout = None
         self._function: Any = None
         losses = tf.nest.flatten(getattr(model, "loss", None))
-        self._sums_rows = all(getattr(loss, "reduction", "") == "sum" for loss in losses)
+        self._sums_rows = {getattr(loss, "reduction", "") for loss in losses} == {"sum"}
 
     def run(self, step: Step) -> list[Any]:
         """What each local replica's step returned."""
@@ -207,7 +217,10 @@ class Stepper:
             )
 
         arguments = batches.each(per_replica, *parts), per_replica(*weights)
-        outputs = strategy.run(on_replica, args=arguments)
+        with contextlib.ExitStack() as stack:
+            if getattr(getattr(model, "optimizer", None), "gradient_accumulation_steps", None):
+                stack.enter_context(tf_private.without_merge_calls(strategy))
+            outputs = strategy.run(on_replica, args=arguments)
         if counter is not None:
             counter.assign_add(1)
         return strategy.experimental_local_results(outputs)

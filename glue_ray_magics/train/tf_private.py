@@ -9,6 +9,7 @@ import contextlib
 import functools
 import importlib
 import pickle
+import sys
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -149,6 +150,22 @@ def gradient_entry_points(keras: Any) -> list[tuple[type, str]]:
         (keras.optimizers.Optimizer, "aggregate_gradients"),
         (keras.optimizers.legacy.Optimizer, "_aggregate_gradients"),
     ]
+
+
+def keras_3_loss_module(keras: Any) -> Any:
+    """Holds `reduce_values` and `scale_loss_for_distribution`. None for a Keras without them."""
+    module = sys.modules.get(f"{keras.__name__}.src.losses.loss")
+    return module if hasattr(module, "scale_loss_for_distribution") else None
+
+
+@contextlib.contextmanager
+def without_merge_calls(strategy: Any) -> Iterator[None]:
+    """Have each replica update its own variables, which it may then do inside a `tf.cond`."""
+    strategy.extended._use_merge_call = lambda: False
+    try:
+        yield
+    finally:
+        del strategy.extended._use_merge_call
 
 
 # Where Keras 3 sums gradients itself, one at a time and only after clipping them.

@@ -71,6 +71,12 @@ def test_gradients_enter_where_we_wait_for_them():
     assert hasattr(keras3.optimizers.Optimizer, tf_private.KERAS_3_ALL_REDUCE)
 
 
+def test_where_keras_3_scales_losses_and_strategies_merge():
+    assert tf_private.keras_3_loss_module(keras3).reduce_values
+    assert tf_private.keras_3_loss_module(tf_keras) is None
+    assert tf.distribute.MirroredStrategy().extended._use_merge_call()
+
+
 def test_a_pipeline_sharded_by_hand_is_recognised():
     rows = tf.data.Dataset.range(4)
     assert tf_private.is_sharded_by_hand(rows.shard(2, 0).batch(2))

@@ -8,12 +8,12 @@ import pytest
 from glue_ray_magics.train.errors import DataError
 
 BUILD = """
-def build(optimizer="adam"):
+def build(optimizer="adam", loss="mse", metrics=("mae",)):
     keras.utils.set_random_seed(1)
     dense = keras.layers.Dense
     hidden = dense(8, "relu", kernel_regularizer="l2")
     model = keras.Sequential([keras.Input((4,)), hidden, dense(1)])
-    model.compile(optimizer, "mse", metrics=["mae"])
+    model.compile(optimizer, loss, metrics=list(metrics))
     return model
 """
 # A model whose step records the ids in its first column, on whichever rank runs it.
@@ -32,9 +32,9 @@ mark = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: seen.append(None))
 """
 
 
-def assert_same_training(shell, call, optimizer="'adam'"):
+def assert_same_training(shell, call, options=""):
     shell.run(BUILD)
-    shell.run(f"alone, model = build({optimizer}), build({optimizer})")
+    shell.run(f"alone, model = build({options}), build({options})")
     shell.run(f"expected = alone.fit({call}, shuffle=False, verbose=0).history")
     shell.run(f"%%distributed\nhistory = model.fit({call}, shuffle=False)")
     for weights in [shell["model"].get_weights(), *shell.on_ranks("model.get_weights()")]:
@@ -106,6 +106,45 @@ def test_so_do_odd_batches_a_last_one_of_one_row_and_clipping(either_keras):
     optimizer = "keras.optimizers.SGD(0.05, momentum=0.9, clipnorm=1)"
     call = "x, y, batch_size=21, epochs=2, sample_weight=abs(x[:, 0])"
     assert_same_training(either_keras, call, optimizer)
+
+
+# Adam would hide gradients that are all too large by one factor.
+@pytest.mark.parametrize(
+    "options",
+    [
+        "'sgd', lambda y, guess: tf.reduce_mean((tf.reshape(y, (-1, 1)) - guess) ** 2)",
+        "'sgd', metrics=[keras.losses.MeanAbsoluteError()]",
+        "keras.mixed_precision.LossScaleOptimizer(keras.optimizers.SGD(), initial_scale=8.0)",
+    ],
+    ids=["a loss of one number", "a loss as a metric", "a loss scale"],
+)
+def test_so_do_losses_that_keras_scales_in_other_ways(either_keras, options):
+    assert_same_training(either_keras, "x, y, batch_size=16, epochs=2", options)
+
+
+def test_so_do_accumulated_gradients(shell):
+    shell.run("import keras")
+    optimizer = "keras.optimizers.SGD(gradient_accumulation_steps=3)"
+    assert_same_training(shell, "x, y, batch_size=21, epochs=2", optimizer)
+
+
+def test_a_model_with_no_loss_to_compile_weighs_uneven_shares(either_keras):
+    either_keras.run("""
+        class Penalty(keras.layers.Layer):
+            def call(self, rows):
+                self.add_loss(tf.reduce_mean(rows**2))
+                return rows
+        def build():
+            keras.utils.set_random_seed(1)
+            model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(2), Penalty()])
+            model.compile("sgd")
+            return model
+        alone, model = build(), build()
+        alone.fit(x, batch_size=3, shuffle=False, verbose=0)
+    """)
+    either_keras.run("%%distributed\nmodel.fit(x, batch_size=3, shuffle=False)")
+    kernel, wanted = (either_keras[name].get_weights()[0] for name in ("model", "alone"))
+    np.testing.assert_allclose(kernel, wanted, atol=1e-4)
 
 
 @pytest.mark.full
