@@ -15,7 +15,7 @@ import tensorflow as tf
 import wrapt
 
 from glue_ray_magics.link.keras_models import is_keras_model
-from glue_ray_magics.train import loss_scaling, steps, tf_private
+from glue_ray_magics.train import gradients, loss_scaling, statistics, tf_private
 from glue_ray_magics.train.errors import TrainingError
 from glue_ray_magics.train.files import SessionFiles
 from glue_ray_magics.train.loops import Loops
@@ -65,14 +65,14 @@ class _Patcher:
             if is_public and name.endswith((".models", ".saving")) and "load_model" in vars(module):
                 module.load_model = self._loader(module.load_model, position=0)  # type: ignore[attr-defined]
                 module.save_model = self.saver(module.save_model)  # type: ignore[attr-defined]
-        steps.fuse_gradients_in(keras)
+        gradients.fuse_in(keras)
         loss_scaling.mend(keras)
 
     def _is_shared(self, model: Any) -> bool:
         strategy = self._rank.strategy
         if not is_keras_model(model) or model.distribute_strategy is not strategy:
             return False
-        weights = map(steps.tf_variable, model.weights if model.built else ())
+        weights = map(statistics.tf_variable, model.weights if model.built else ())
         if not all(map(strategy.extended.variable_created_in_scope, weights)):
             raise TrainingError(
                 f"The model {model.name} has weights that were made outside strategy.scope(), so "

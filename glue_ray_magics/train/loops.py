@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from glue_ray_magics.train import batches, sources, steps, tf_private
+from glue_ray_magics.train import batches, sources, statistics, steps, tf_private
 from glue_ray_magics.train.callbacks import Callbacks
 from glue_ray_magics.train.errors import DataError
 from glue_ray_magics.train.feed import Feed, Step, layout_of
@@ -117,7 +117,7 @@ class Loops:
                     logs.update({f"val_{name}": value for name, value in results.items()})
                 report.epoch_ended(progress)
                 # No rank goes on, and perhaps fails, until the session has this epoch's model.
-                with steps.totals(rank, model, "the end of an epoch"):
+                with statistics.totals(rank, model, "the end of an epoch"):
                     hooks.on_epoch_end(epoch, logs)
                 listeners.publish()
                 epoch += 1
@@ -267,7 +267,7 @@ class Loops:
     def _results(self, model: Any, outputs: dict[str, Any], rows: list[int]) -> dict[str, Any]:
         """The last step's logs for the whole group: its metrics' totals, and the others' means."""
         rank = self._rank
-        with steps.totals(rank, model, "the metrics"):
+        with statistics.totals(rank, model, "the metrics"):
             metrics = {}
             for metric in model.metrics:
                 result = metric.result()
