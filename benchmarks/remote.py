@@ -1,6 +1,6 @@
 """The cost of a session on a Ray cluster, over loopback: `python -m benchmarks.remote`.
 
-It takes about five minutes, most of them spent idle on purpose.
+It takes about six minutes, most of them spent idle on purpose.
 """
 
 from __future__ import annotations
@@ -19,6 +19,7 @@ from tests.support.notebook import Notebook
 
 _MEASURED_SECONDS = 25
 _IDLE_SECONDS = 60
+_SLEEPING_JOB = "python -c 'import ray, time; ray.init(); time.sleep(60)'"
 
 
 def cell_milliseconds(notebook: Notebook) -> float:
@@ -85,6 +86,10 @@ def main() -> None:
         time.sleep(5)
         after = percent_of_a_core(cluster)
         print(f"Head after the session: {after:.1f}% of a core")
+        cluster.request("POST", "/api/jobs/", json={"entrypoint": _SLEEPING_JOB}).raise_for_status()
+        time.sleep(15)
+        added = percent_of_a_core(cluster) - unused
+        print(f"A Ray driver that only sleeps adds {added:.1f}% to the head before any job")
         for label, bare in (("before any job", unused), ("after the session", after)):
             added = " and ".join(f"{used - bare:.1f}%" for used in idle)
             print(f"An idle session adds {added} to the head as it is {label}")

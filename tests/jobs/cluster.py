@@ -125,10 +125,13 @@ class Cluster:
         self.gcs_address = log.read_text().split("node ready")[1].split()[0]
 
     def get(self, path, **query):
+        return self.request("GET", path, params=query)
+
+    def request(self, method, path, **options):
         headers = {"Authorization": f"Bearer {self.token}"} if self.token else {}
         with requests.Session() as http:
             http.trust_env = False
-            return http.get(self.url + path, params=query, headers=headers, timeout=30)
+            return http.request(method, self.url + path, headers=headers, timeout=30, **options)
 
     def jobs(self):
         return [job for job in self.get("/api/jobs/").json() if job["submission_id"]]
