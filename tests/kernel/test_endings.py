@@ -14,6 +14,15 @@ BUSY = (
     "stray = subprocess.Popen(['/bin/sleep', '600'], env={}, start_new_session=True)\n"
     "ray.get(ray.remote(lambda: 1).remote())"
 )
+# The child exits even if it is interrupted, or it would go on as a second kernel.
+FORK = """%%local
+import os, time
+if not os.fork():
+    try:
+        time.sleep(15)
+    finally:
+        os._exit(0)
+"""
 
 ENDINGS = {
     "shutdown": lambda notebook, traces: notebook.manager.shutdown_kernel(),
@@ -40,7 +49,7 @@ def test_stop_session_leaves_only_logs_and_the_next_cell_starts_afresh(open_note
 def test_the_session_goes_with_its_notebook_kernel(open_notebook, traces, ending):
     notebook = open_notebook()
     # A forked child keeps every pipe and socket of the kernel's open.
-    notebook.run("%%local\nimport os, time\nif not os.fork():\n    time.sleep(15)\n    os._exit(0)")
+    notebook.run(FORK)
     notebook.run(BUSY)
     traces.processes()
     ENDINGS[ending](notebook, traces)
