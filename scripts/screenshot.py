@@ -7,12 +7,11 @@ from pathlib import Path
 from playwright.sync_api import expect
 
 from tests.support.jupyterlab import open_jupyterlab
-from tests.support.manual import snippets
+from tests.support.manual import ROOT, snippets
 from tests.support.notebook import write_notebook
 
 
 def main() -> None:
-    root = Path(__file__).parents[1]
     cells = [cell.strip() for cell in snippets("README.md")]
     with tempfile.TemporaryDirectory() as folder:
         path = write_notebook(Path(folder, "train.ipynb"), cells)
@@ -21,10 +20,10 @@ def main() -> None:
                 lab.run(index)
                 prompt = lab.cell(index).locator(".jp-InputPrompt")
                 expect(prompt).to_have_text(f"[{index + 1}]:", timeout=120_000)
-            os.makedirs(root / "build", exist_ok=True)
-            lab.page.screenshot(path=root / "docs/images/jupyterlab.png")
+            os.makedirs(ROOT / "build", exist_ok=True)
+            lab.page.screenshot(path=ROOT / "docs/images/jupyterlab.png")
             lab.use_theme("JupyterLab Dark")
-            lab.page.screenshot(path=root / "build/jupyterlab-dark.png")
+            lab.page.screenshot(path=ROOT / "build/jupyterlab-dark.png")
 
 
 if __name__ == "__main__":

@@ -61,19 +61,18 @@ class Stepper:
             self._function, self._layout = None, step.layout
         parts = [batches.each(_as_tensor, part, self._specs) for part in step.parts]
         first, total = self._rank.index * len(parts), sum(step.counts)
+        own_counts = step.counts[first : first + len(parts)]
         # Keras divides a replica's mean loss by the number of replicas, as if all had equal rows.
         weights = [
             tf.constant(float(bool(rows)) if self._sums_rows else rows * len(step.counts) / total)
-            for rows in step.counts[first : first + len(parts)]
+            for rows in own_counts
         ]
         with self._rank.gate.step():
             if self._function is None:
                 self._function = self._prepare(len(parts))
             if all(step.counts):
                 return list(self._function(parts, weights))
-            with statistics.ignoring_empty_batches(
-                self._model, step.counts[first : first + len(parts)]
-            ):
+            with statistics.ignoring_empty_batches(self._model, own_counts):
                 return list(self._function(parts, weights))
 
     def _spec(self, layout: Layout) -> Any:

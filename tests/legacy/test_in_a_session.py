@@ -304,6 +304,7 @@ def test_the_air_starter_runs_unedited(kernel, s3, shared):
     s3.put_object(Bucket=BUCKET, Key="breast_cancer.csv", Body=rows, ACL="public-read")
     output = kernel.run((shared / "acceptance" / "air_tf_starter.py").read_text(), timeout=1400)
     assert len(output.text.splitlines()) < 100, output.text
+    assert "AsGraphDefInternal" not in output.text
     assert kernel.evaluate("result.metrics['training_iteration']") == 50
     rates = kernel.evaluate("[each.config['train_loop_config']['lr'] for each in result_grid]")
     assert len(set(rates)) == 3
