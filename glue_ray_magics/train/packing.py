@@ -103,7 +103,7 @@ class Packer:
     def unpack(
         self, parcel: dict[str, Packed], in_place: bool
     ) -> tuple[dict[str, Any], dict[str, Exception]]:
-        """The values that could be made, and why the others could not."""
+        """The values that could be made, which join the namespace, and why the others could not."""
         values = {token: v for packed in parcel.values() for token, v in packed.values.items()}
         loaded, failed = {}, {}
         with unpickling(values, self.registry, in_place):
@@ -119,6 +119,8 @@ class Packer:
                     failed[name] = error
                 finally:
                     _destination.reset(reset)
+            # Leaving this block calls the models' layers, which may read any of these names.
+            self.namespace.update({name: loaded[name] for name in loaded if name.isidentifier()})
         return loaded, failed
 
     def copy(self, value: Any) -> Any:

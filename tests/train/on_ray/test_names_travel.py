@@ -120,6 +120,17 @@ def test_models_that_share_layers_still_do_and_are_trained_in_place(either_keras
     assert shell.on_ranks("int(whole.optimizer.iterations.numpy())") == [8, 8]
 
 
+def test_a_layer_finds_the_globals_that_travel_with_its_model(shell):
+    shell.run("""
+        never_sent_before = 3.0
+        class Stretch(keras.layers.Layer):
+            def call(self, rows):
+                return rows * never_sent_before
+        stretched = keras.Sequential([keras.Input((4,)), Stretch()])
+    """)
+    assert shell.run("%%distributed\nfloat(stretched(np.ones((1, 4)))[0, 0])").value == 3.0
+
+
 def test_a_subclassed_model_comes_back_ordinary_with_its_optimizer(either_keras):
     shell = either_keras
     shell.run("""
