@@ -1,5 +1,6 @@
 """The values that the fixtures hold. The recorder stores them, and the tests compare with them."""
 
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -34,6 +35,29 @@ def trainer_arguments():
         return (inputs, labels), (inputs, labels)
 
     return model_creator, data_creator, {"batch_size": 4, "fit_config": {"shuffle": False}}
+
+
+def estimator_for(keras, **options):
+    """An estimator of the trainer's model. It reads the same file, and needs no workers to."""
+    # Imported late, as the recorder chooses the package after it has imported this module.
+    from glue_ray_magics.train import TFEstimator
+
+    given = keras.Input((3,))
+    hidden = keras.layers.Dense(4, activation="tanh")(given)
+    return TFEstimator(
+        model=keras.Model(given, keras.layers.Dense(1)(hidden)),
+        optimizer=keras.optimizers.Adam(0.5),
+        loss="mse",
+        feature_columns=["a", "b", "c"],
+        label_column="y",
+        **options,
+    )
+
+
+def versions_of(keras):
+    """A model travels as pickled objects only between two sides that agree on these."""
+    release = ".".join(keras.__version__.split(".")[:2])
+    return f"Python {sys.version_info.major}.{sys.version_info.minor} with Keras {release}"
 
 
 def arrays():

@@ -14,7 +14,7 @@ from pathlib import Path
 from tests.released.examples import COMMIT, RECORDED
 from tests.train.quiet_ray import quiet_ray_environment
 
-PARTS = ("names", "values", "checkpoint", "session", "keras2", "keras3")
+PARTS = ("names", "values", "checkpoint", "session", "keras2", "keras3", "models")
 
 
 def require_released(checkout):

@@ -1,16 +1,15 @@
-"""A trainer's saved file, and its model as a user can pickle it and as `%pull` sends it."""
+"""A trainer's saved file, what it should hold, and a plain pickle of a part of its model."""
 
 import pickle
 
 import numpy as np
 import ray
-import tensorflow as tf
 
 import glue_ray_magics
 from glue_ray_magics.link.keras_models import optimizer_variables
 from glue_ray_magics.train import TFTrainer
 from tests.released import examples
-from tests.released.record.values import write_json, write_transfer
+from tests.released.record.values import write_json
 
 
 def _state(model):
@@ -19,15 +18,6 @@ def _state(model):
         "optimizer": [each.numpy().tolist() for each in optimizer_variables(model)],
         "predictions": np.asarray(model(examples.INPUTS)).tolist(),
     }
-
-
-def _lookup_model():
-    """Its vocabulary and its table are pickled in ways that plain layers are not."""
-    given = tf.keras.Input((1,), dtype="string")
-    model = tf.keras.Model(given, tf.keras.layers.StringLookup(vocabulary=["fig", "pear"])(given))
-    model.counts = tf.lookup.experimental.MutableHashTable(tf.string, tf.int64, 0)
-    model.counts.insert(["fig"], tf.constant([7], tf.int64))
-    return model
 
 
 def record(folder):
@@ -44,13 +34,5 @@ def record(folder):
     trainer.shutdown()
     ray.shutdown()
     write_json(folder / "expected.json", expected)
-    write_transfer(folder / "models", {"model": model, "lookup": _lookup_model()})
-    # Keras pickles a model and an optimizer in its own ways. This attribute is what we add.
+    # Keras pickles a model in its own way, which names nothing of ours. This attribute does.
     (folder / "get_weights.pickle").write_bytes(pickle.dumps(model.optimizer.get_weights))
-    for name, value in (("model", model), ("optimizer", model.optimizer)):
-        try:
-            data = pickle.dumps(value)
-            print("PICKLE", name, len(data), b"glue_ray" in data)
-            pickle.loads(data)
-        except Exception as error:
-            print("PICKLE", name, repr(error))

@@ -1,0 +1,49 @@
+"""Records and checkpoints that the released code left on a disk."""
+
+import fcntl
+import json
+import pickle
+
+import pandas as pd
+import pytest
+
+from glue_ray_magics.cli import main
+from glue_ray_magics.legacy.checkpoint import Checkpoint
+from glue_ray_magics.legacy.model_checkpoints import TensorflowCheckpoint
+from glue_ray_magics.link.local_sessions import records_folder
+from tests.released.examples import RECORDED
+
+CHECKPOINT = RECORDED / "checkpoint"
+
+
+@pytest.mark.parametrize(
+    "opened",
+    [
+        lambda: Checkpoint.from_directory(CHECKPOINT / "folder"),
+        lambda: Checkpoint.from_bytes((CHECKPOINT / "checkpoint.bytes").read_bytes()),
+        lambda: pickle.loads((CHECKPOINT / "checkpoint.pickle").read_bytes()),
+    ],
+    ids=["folder", "bytes", "pickle"],
+)
+def test_a_checkpoint_opens(opened):
+    checkpoint = opened()
+    assert type(checkpoint) is TensorflowCheckpoint
+    assert [each.tolist() for each in checkpoint.to_dict()["model"]] == [[[2], [3]], [1]]
+    rows = pd.DataFrame({"a": [5.0], "b": [7.0], "y": [1]})
+    assert checkpoint.get_preprocessor().transform_batch(rows)["concat_out"][0].tolist() == [5, 7]
+
+
+@pytest.mark.parametrize(("name", "state"), [("running", "READY"), ("stopped", "STOPPED")])
+def test_a_session_record_is_listed(name, state, tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    record = json.loads((RECORDED / "session" / f"{name}.record.json").read_text())
+    place = records_folder() / record["key"]
+    place.mkdir()
+    (place / "record.json").write_text(json.dumps({**record, "folder": str(tmp_path)}))
+    with (tmp_path / "lock").open("w") as lock:
+        if state == "READY":
+            fcntl.flock(lock, fcntl.LOCK_EX)  # as its agent does
+        assert main(["sessions", "--json"]) == 0
+    (listed,) = json.loads(capsys.readouterr().out)
+    expected = {key: record[key] for key in ("session_id", "created", "reason")}
+    assert listed == {**listed, **expected, "state": state, "tags": {"team": "vision"}}
