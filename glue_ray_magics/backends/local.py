@@ -19,7 +19,9 @@ from typing import Any
 import glue_ray_magics
 from glue_ray_magics.backends.agent_channel import AgentChannel, session_ended
 from glue_ray_magics.backends.wheels import resolve_wheels
-from glue_ray_magics.link import local_sessions
+from glue_ray_magics.common import local_sessions
+from glue_ray_magics.common.local_sessions import AGENT_SOCKET, Record, load_record, load_records
+from glue_ray_magics.common.session_log import SessionLog
 from glue_ray_magics.link.calls import KERNEL_SOCKET, Answer, call_socket
 from glue_ray_magics.link.connection import Connection, SocketConnection
 from glue_ray_magics.link.errors import (
@@ -29,8 +31,6 @@ from glue_ray_magics.link.errors import (
     SessionStartError,
 )
 from glue_ray_magics.link.frames import Bytes, LinkBroken
-from glue_ray_magics.link.local_sessions import AGENT_SOCKET, Record, load_record, load_records
-from glue_ray_magics.link.session_log import SessionLog
 from glue_ray_magics.link.spec import SessionSpec
 from glue_ray_magics.session.backend import Channel, Finding, Listener, SessionSummary, id_taken
 from glue_ray_magics.session.settings import Settings

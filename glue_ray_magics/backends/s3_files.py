@@ -5,8 +5,8 @@ from __future__ import annotations
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from glue_ray_magics.common.redact import redact
 from glue_ray_magics.link.errors import TransferError
-from glue_ray_magics.link.redact import redact
 from glue_ray_magics.link.transfers import MAX_TRANSFER_BYTES, format_size
 
 if TYPE_CHECKING:

@@ -18,6 +18,7 @@ from glue_ray_magics.cluster.attachments import Attachments, in_background
 from glue_ray_magics.cluster.lifetime import Lifetime
 from glue_ray_magics.cluster.message_log import MessageLog
 from glue_ray_magics.cluster.site import Ending, Site
+from glue_ray_magics.common.session_log import SessionLog, SessionLogHandler
 from glue_ray_magics.link.calls import KERNEL_SOCKET, Answer, Handler, call_socket
 from glue_ray_magics.link.errors import (
     GlueRayError,
@@ -27,7 +28,6 @@ from glue_ray_magics.link.errors import (
 )
 from glue_ray_magics.link.frames import Bytes, Frame, LinkBroken
 from glue_ray_magics.link.messages import Message
-from glue_ray_magics.link.session_log import SessionLog, SessionLogHandler
 from glue_ray_magics.link.spec import SessionInfo, SessionSpec
 
 if TYPE_CHECKING:

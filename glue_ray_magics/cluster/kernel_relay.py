@@ -27,10 +27,10 @@ from glue_ray_magics.cluster.native_output import NativeOutput
 from glue_ray_magics.cluster.open_requests import OpenRequests
 from glue_ray_magics.cluster.site import Ending, KernelPlan, Site
 from glue_ray_magics.cluster.stream_batcher import StreamBatcher
+from glue_ray_magics.common.session_log import SessionLog
 from glue_ray_magics.link.errors import SessionStartError, error_content
 from glue_ray_magics.link.frames import Frame
 from glue_ray_magics.link.messages import Message
-from glue_ray_magics.link.session_log import SessionLog
 from glue_ray_magics.link.spec import SessionSpec
 
 _log = logging.getLogger(__name__)

@@ -10,7 +10,7 @@ import os
 from collections import deque
 
 from glue_ray_magics.cluster.chatter import is_chatter
-from glue_ray_magics.link.session_log import SessionLog
+from glue_ray_magics.common.session_log import SessionLog
 
 _READ_BYTES = 2**16
 

@@ -62,7 +62,7 @@ class _Service:
         return _plain(lambda given: self._transfers.open(given["id"], lambda: begin(given)))
 
     def _versions(self, given: Arguments) -> dict[str, str]:
-        from glue_ray_magics.link.versions import library_versions
+        from glue_ray_magics.common.versions import library_versions
 
         return library_versions()
 

@@ -15,6 +15,7 @@ import types
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from glue_ray_magics.common.versions import library_versions
 from glue_ray_magics.link import array_values
 from glue_ray_magics.link.errors import TransferError
 from glue_ray_magics.link.keras_models import dump_model, is_keras_model, load_model
@@ -26,7 +27,6 @@ from glue_ray_magics.link.transfers import (
     format_size,
     refuse_beyond_limit,
 )
-from glue_ray_magics.link.versions import library_versions
 
 _OUT_OF_BAND_BYTES = 2**16
 _RAY_ADVICE = {

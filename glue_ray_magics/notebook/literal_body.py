@@ -10,8 +10,8 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
+from glue_ray_magics.common.redact import redact_value
 from glue_ray_magics.link.errors import SettingError
-from glue_ray_magics.link.redact import redact_value
 from glue_ray_magics.session.typed_text import straighten
 
 _JSON_WORDS = {"true": True, "false": False, "null": None}

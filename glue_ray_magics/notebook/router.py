@@ -16,8 +16,8 @@ from typing import Any
 
 from IPython.utils.capture import capture_output
 
+from glue_ray_magics.common.redact import redact
 from glue_ray_magics.link.errors import GlueRayError, SessionLostError, error_content
-from glue_ray_magics.link.redact import redact
 from glue_ray_magics.notebook.cell_reader import Code, MagicCall, Part, Where, read_cell
 from glue_ray_magics.notebook.controller import Controller
 from glue_ray_magics.notebook.kernel_hooks import KernelHooks, settled

@@ -6,8 +6,8 @@ import re
 from collections.abc import Callable
 from typing import Any, NoReturn, Protocol
 
+from glue_ray_magics.common.redact import redact_value
 from glue_ray_magics.link.errors import SettingError
-from glue_ray_magics.link.redact import redact_value
 from glue_ray_magics.notebook import reference
 from glue_ray_magics.notebook.literal_body import read_literal
 from glue_ray_magics.notebook.magic_arguments import expand, fill

@@ -9,9 +9,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Protocol
 
+from glue_ray_magics.common.redact import redact
 from glue_ray_magics.link.calls import Caller
 from glue_ray_magics.link.errors import SettingError
-from glue_ray_magics.link.redact import redact
 from glue_ray_magics.link.transfers import format_size
 from glue_ray_magics.notebook.cell_reader import split_arguments
 from glue_ray_magics.notebook.transfer_client import Transfer
@@ -64,8 +64,8 @@ def _push(host: Host, names: list[str]) -> None:
 
 
 def _pull(host: Host, names: list[str]) -> None:
+    from glue_ray_magics.common.versions import library_versions
     from glue_ray_magics.link.values import ValueReceiver
-    from glue_ray_magics.link.versions import library_versions
 
     shown = ", ".join(names)
     with Transfer(host.caller()) as transfer:

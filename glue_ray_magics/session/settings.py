@@ -12,8 +12,8 @@ import uuid
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+from glue_ray_magics.common.redact import MASK, redact, redact_value
 from glue_ray_magics.link.errors import SettingError
-from glue_ray_magics.link.redact import MASK, redact, redact_value
 from glue_ray_magics.link.spec import SessionSpec
 from glue_ray_magics.session.aws_profile import read_profile
 from glue_ray_magics.session.settings_table import (

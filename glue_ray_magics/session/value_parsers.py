@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 from urllib.parse import urlsplit
 
-from glue_ray_magics.link.redact import redact
+from glue_ray_magics.common.redact import redact
 from glue_ray_magics.session.typed_text import split_list
 
 SPARK_REFUSAL = "This kernel runs Ray sessions; for Spark, use AWS's Glue PySpark kernel."

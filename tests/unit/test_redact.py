@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from glue_ray_magics.link.redact import redact, redact_value
+from glue_ray_magics.common.redact import redact, redact_value
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import pytest
 
 from glue_ray_magics.cluster.embedded.leftovers import ENDED_SESSIONS_KEPT, sweep
+from glue_ray_magics.common.local_sessions import Record, load_records, records_folder
 from glue_ray_magics.link.errors import NoSessionError
-from glue_ray_magics.link.local_sessions import Record, load_records, records_folder
 from glue_ray_magics.session.backend import SessionSummary
 from glue_ray_magics.session.session import find_session
 from glue_ray_magics.session.states import TRANSITIONS, Event, State, move

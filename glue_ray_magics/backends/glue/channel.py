@@ -17,6 +17,7 @@ from glue_ray_magics.backends.glue.create_request import with_owner
 from glue_ray_magics.backends.glue.results import Failure, Result, read_result
 from glue_ray_magics.backends.glue.statements import OPEN_STATES, Interrupted, Statements
 from glue_ray_magics.backends.glue.status import session_status
+from glue_ray_magics.common.redact import redact
 from glue_ray_magics.link.calls import Answer
 from glue_ray_magics.link.errors import (
     GlueRayError,
@@ -26,7 +27,6 @@ from glue_ray_magics.link.errors import (
 )
 from glue_ray_magics.link.frames import Bytes
 from glue_ray_magics.link.messages import Message, new_header
-from glue_ray_magics.link.redact import redact
 from glue_ray_magics.link.spec import SessionInfo
 from glue_ray_magics.session.backend import Listener
 

@@ -11,8 +11,8 @@ from packaging.requirements import InvalidRequirement, Requirement
 
 from glue_ray_magics.backends.glue.api import GlueApi, Json
 from glue_ray_magics.backends.glue.faults import AwsError
+from glue_ray_magics.common.redact import redact
 from glue_ray_magics.link.errors import SettingError
-from glue_ray_magics.link.redact import redact
 from glue_ray_magics.link.spec import IDLE_MINUTES, KEPT_IDLE_MINUTES, SessionSpec
 from glue_ray_magics.session.settings import Settings
 from glue_ray_magics.session.settings_table import SETTINGS, Scope

@@ -7,8 +7,8 @@ from enum import Enum, auto
 
 from botocore import exceptions
 
+from glue_ray_magics.common.redact import redact
 from glue_ray_magics.link.errors import ClusterError
-from glue_ray_magics.link.redact import redact
 
 AWS_ERRORS = (exceptions.BotoCoreError, exceptions.ClientError)
 

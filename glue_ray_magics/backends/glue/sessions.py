@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator
 
 from glue_ray_magics.backends.glue.api import GlueApi, Json, poll_pause, with_retries
 from glue_ray_magics.backends.glue.faults import AwsError, Outcome
+from glue_ray_magics.common.redact import redact
 from glue_ray_magics.link.errors import ClusterError, NoSessionError, SessionStartError
-from glue_ray_magics.link.redact import redact
 from glue_ray_magics.session.backend import id_taken
 
 ENDED_STATES = ("FAILED", "TIMEOUT", "STOPPING", "STOPPED")

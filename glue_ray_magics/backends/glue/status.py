@@ -9,7 +9,7 @@ from datetime import datetime, timezone
 from glue_ray_magics.backends.glue import sessions
 from glue_ray_magics.backends.glue.api import GlueApi, Json
 from glue_ray_magics.backends.glue.faults import AwsError
-from glue_ray_magics.link.redact import redact_value
+from glue_ray_magics.common.redact import redact_value
 from glue_ray_magics.link.spec import SessionInfo
 from glue_ray_magics.session.backend import SessionSummary
 

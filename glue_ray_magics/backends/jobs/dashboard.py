@@ -17,9 +17,9 @@ import requests
 
 from glue_ray_magics.backends.jobs.address import Address, Token, extra_headers, find_token
 from glue_ray_magics.backends.jobs.faults import describe_fault, is_timeout, not_ray
+from glue_ray_magics.common.redact import redact
 from glue_ray_magics.link.errors import ClusterError, GlueRayError, SettingError
 from glue_ray_magics.link.frames import LinkBroken
-from glue_ray_magics.link.redact import redact
 
 _FIRST_CONTACT_SECONDS = (4.0, 5.0)  # to connect, and between bytes of the answer
 _USUAL_SECONDS = (10.0, 15.0)

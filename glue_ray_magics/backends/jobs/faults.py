@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import requests
 
 from glue_ray_magics.backends.jobs.address import DASHBOARD_PORT, OTHER_RAY_PORTS, Address
-from glue_ray_magics.link.redact import redact
+from glue_ray_magics.common.redact import redact
 
 
 def causes(error: BaseException) -> Iterator[BaseException]:

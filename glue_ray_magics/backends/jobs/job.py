@@ -14,11 +14,11 @@ from glue_ray_magics.backends.agent_channel import session_ended
 from glue_ray_magics.backends.jobs.dashboard import Dashboard
 from glue_ray_magics.backends.jobs.dial import dial
 from glue_ray_magics.backends.jobs.source import source_archive
+from glue_ray_magics.common.redact import redact, redact_value
 from glue_ray_magics.link.connection import Connection
 from glue_ray_magics.link.dashboard import ENDING_MARK, LINK_VERSION, Names, package_uri
 from glue_ray_magics.link.errors import NotSupportedError, SessionStartError
 from glue_ray_magics.link.frames import LinkBroken
-from glue_ray_magics.link.redact import redact, redact_value
 
 SESSION_KEY = "glue-ray-session"
 TAGS_KEY = "glue-ray-tags"

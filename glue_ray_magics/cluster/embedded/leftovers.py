@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-from glue_ray_magics.link.local_sessions import (
+from glue_ray_magics.common.local_sessions import (
     FOLDER_PREFIX,
     MARKER,
     Record,

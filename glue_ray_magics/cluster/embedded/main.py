@@ -21,7 +21,7 @@ import psutil
 from glue_ray_magics.cluster.agent import Agent
 from glue_ray_magics.cluster.embedded.leftovers import clear_away, mark_failed, sweep
 from glue_ray_magics.cluster.embedded.site import EmbeddedSite
-from glue_ray_magics.link.local_sessions import LOCK_FILE, MARKER, Record
+from glue_ray_magics.common.local_sessions import LOCK_FILE, MARKER, Record
 
 _PR_SET_CHILD_SUBREAPER = 36
 

@@ -24,12 +24,12 @@ from glue_ray_magics.cluster.environment import build_environment
 from glue_ray_magics.cluster.site import Ending, KernelPlan
 from glue_ray_magics.cluster.variable_names import NODE_RESOURCES, WORKER_LOGS
 from glue_ray_magics.cluster.variables import session_variables
+from glue_ray_magics.common.local_sessions import AGENT_SOCKET, PLACE, Record
+from glue_ray_magics.common.session_log import SessionLog
 from glue_ray_magics.link.calls import Answer, Handler
 from glue_ray_magics.link.connection import Connection, SocketConnection, listen
 from glue_ray_magics.link.errors import SessionStartError
 from glue_ray_magics.link.frames import Bytes
-from glue_ray_magics.link.local_sessions import AGENT_SOCKET, PLACE, Record
-from glue_ray_magics.link.session_log import SessionLog
 from glue_ray_magics.link.spec import SessionInfo, SessionSpec
 
 _START_SECONDS = 300.0

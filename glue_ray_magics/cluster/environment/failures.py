@@ -10,8 +10,8 @@ import sys
 from collections.abc import Iterator, Sequence
 
 from glue_ray_magics.cluster.environment.inventory import Distribution
+from glue_ray_magics.common.redact import redact
 from glue_ray_magics.link.errors import PackageError
-from glue_ray_magics.link.redact import redact
 
 _SHOWN_LINES = 25
 _FULL_DISK_ADVICE = "Free some space, or set GLUE_RAY_CACHE_DIR and UV_CACHE_DIR to a larger disk."

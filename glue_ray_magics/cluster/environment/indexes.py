@@ -13,8 +13,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from urllib.parse import unquote
 
+from glue_ray_magics.common.redact import redact
 from glue_ray_magics.link.errors import PackageError
-from glue_ray_magics.link.redact import redact
 
 BASE_PREFIX = "GLUE_RAY_SESSION_BASE_PREFIX"
 # pip's option, and uv's variable for it

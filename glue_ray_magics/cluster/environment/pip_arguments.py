@@ -12,8 +12,8 @@ from typing import NoReturn
 from glue_ray_magics.cluster.environment.installer import Request
 from glue_ray_magics.cluster.environment.inventory import Inventory
 from glue_ray_magics.cluster.environment.requirements import plan_install
+from glue_ray_magics.common.redact import redact
 from glue_ray_magics.link.errors import PackageError
-from glue_ray_magics.link.redact import redact
 
 _INDEX_OPTIONS = (
     ("-i", "--index-url"),

@@ -12,8 +12,8 @@ from urllib.parse import unquote, urlsplit
 
 from glue_ray_magics.cluster.environment.inventory import Distribution, Inventory, canonical_name
 from glue_ray_magics.cluster.environment.pip_internals import parse_requirement
+from glue_ray_magics.common.redact import redact
 from glue_ray_magics.link.errors import PackageError
-from glue_ray_magics.link.redact import redact
 
 if TYPE_CHECKING:
     from packaging.requirements import Requirement

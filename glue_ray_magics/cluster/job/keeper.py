@@ -19,10 +19,10 @@ from typing import Any
 from glue_ray_magics.cluster.job.node_folder import NodeFolder
 from glue_ray_magics.cluster.job.ray_private import Store
 from glue_ray_magics.cluster.job.recipe import Recipe, Shelf
+from glue_ray_magics.common.redact import redact
 from glue_ray_magics.link.dashboard import Names
 from glue_ray_magics.link.errors import PackageError
 from glue_ray_magics.link.frames import LinkBroken
-from glue_ray_magics.link.redact import redact
 
 _POLL_SECONDS = 1.0
 _SILENT_GCS_SECONDS = 60.0

@@ -16,9 +16,9 @@ from pathlib import Path
 from glue_ray_magics.cluster.folder_copies import remove_unchanged_copies
 from glue_ray_magics.cluster.job.node_folder import NodeFolder
 from glue_ray_magics.cluster.site import Ending
+from glue_ray_magics.common.redact import redact
+from glue_ray_magics.common.session_log import SessionLog
 from glue_ray_magics.link.dashboard import ENDING_MARK, Names
-from glue_ray_magics.link.redact import redact
-from glue_ray_magics.link.session_log import SessionLog
 
 _LONGEST_TEMPORARY_PATH = 50  # a socket's whole path has about 100 bytes
 _KEPT_LOG_CHARACTERS = 200_000

@@ -7,7 +7,7 @@ import inspect
 import sys
 from types import ModuleType
 
-from glue_ray_magics.cluster.after_import import after_import
+from glue_ray_magics.common.after_import import after_import
 
 _NOTICE = (
     "Ray Train makes tf.keras Keras 2 on its own workers, despite %keras_version 3, and needs "

@@ -25,8 +25,8 @@ from glue_ray_magics.cluster import (
 from glue_ray_magics.cluster.kernel import keras_notice, magics, parent_watch, service, usage
 from glue_ray_magics.cluster.kernel.session_kernel import SessionKernel
 from glue_ray_magics.cluster.kernel.streams import CellStream
+from glue_ray_magics.common.session_log import SessionLog
 from glue_ray_magics.link.calls import KERNEL_SOCKET
-from glue_ray_magics.link.session_log import SessionLog
 from glue_ray_magics.link.spec import SessionSpec
 
 

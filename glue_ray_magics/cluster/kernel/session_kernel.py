@@ -17,8 +17,8 @@ from glue_ray_magics.cluster.kernel.ray_work import RayWork
 from glue_ray_magics.cluster.kernel.waits import WaitWatcher
 from glue_ray_magics.cluster.kernel.worker_output import WorkerOutput
 from glue_ray_magics.cluster.open_requests import INTERRUPTIBLE
+from glue_ray_magics.common.session_log import SessionLog
 from glue_ray_magics.link.errors import error_content, error_lines
-from glue_ray_magics.link.session_log import SessionLog
 from glue_ray_magics.link.spec import SessionSpec
 
 

@@ -8,7 +8,7 @@ from threading import current_thread, main_thread
 from ipykernel.iostream import OutStream
 
 from glue_ray_magics.cluster.chatter import is_chatter
-from glue_ray_magics.link.session_log import SessionLog
+from glue_ray_magics.common.session_log import SessionLog
 
 
 class CellStream(OutStream):

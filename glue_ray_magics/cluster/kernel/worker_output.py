@@ -19,7 +19,7 @@ from glue_ray_magics.cluster.kernel.progress_board import ProgressBoard
 from glue_ray_magics.cluster.kernel.streams import CellStream
 from glue_ray_magics.cluster.kernel.worker_logs import WorkerLogs
 from glue_ray_magics.cluster.variable_names import WORKER_LOGS
-from glue_ray_magics.link.session_log import SessionLog
+from glue_ray_magics.common.session_log import SessionLog
 
 _POLL_SECONDS = 0.1
 # Ray's log monitor looks at workers' files ten times a second.

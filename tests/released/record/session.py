@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from glue_ray_magics.link.local_sessions import load_records
+
 from tests.released.conversation import CELLS
 from tests.support.notebook import Notebook
 

@@ -7,7 +7,7 @@ import logging
 import os
 from pathlib import Path
 
-from glue_ray_magics.link.redact import redact
+from glue_ray_magics.common.redact import redact
 
 FILE_BYTES = 2 * 2**20
 
