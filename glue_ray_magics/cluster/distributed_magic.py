@@ -80,7 +80,7 @@ class _Magic:
 def _hint_at_mixed_keras(result: Any) -> None:
     error = getattr(result, "error_in_exec", None)
     if error is not None and "tf_keras" in sys.modules:
-        from glue_ray_magics.train import keras_mix
+        from glue_ray_magics.keras_state import keras_mix
 
         if keras_mix.mixes_keras_versions(error):
             print(keras_mix.HINT, file=sys.stderr)

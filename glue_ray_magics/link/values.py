@@ -16,10 +16,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from glue_ray_magics.common.versions import library_versions
+from glue_ray_magics.keras_state.models import dump_model, is_keras_model, load_model
+from glue_ray_magics.keras_state.pickling import cloudpickle
 from glue_ray_magics.link import array_values
 from glue_ray_magics.link.errors import TransferError
-from glue_ray_magics.link.keras_models import dump_model, is_keras_model, load_model
-from glue_ray_magics.link.keras_pickling import cloudpickle
 from glue_ray_magics.link.transfers import (
     Memory,
     Sink,

@@ -9,8 +9,8 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from glue_ray_magics.link.keras_private import ancestry
-from glue_ray_magics.train import keras_mix
+from glue_ray_magics.keras_state import keras_mix
+from glue_ray_magics.keras_state.keras_private import ancestry
 from glue_ray_magics.train.errors import TrainingError
 from glue_ray_magics.train.files import SessionFiles, Stage, is_url
 from glue_ray_magics.train.rank import Rank

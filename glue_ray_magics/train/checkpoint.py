@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from glue_ray_magics.link.keras_models import build_optimizer, optimizer_variables
-from glue_ray_magics.link.keras_private import keras_version_of
+from glue_ray_magics.keras_state.keras_private import keras_version_of
+from glue_ray_magics.keras_state.models import build_optimizer, optimizer_variables
 from glue_ray_magics.train.errors import CheckpointError
 from glue_ray_magics.train.files import write_atomically
 

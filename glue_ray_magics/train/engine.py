@@ -10,7 +10,7 @@ import os
 import weakref
 from typing import Any, Callable
 
-from glue_ray_magics.link.keras_models import is_keras_model, optimizer_variables
+from glue_ray_magics.keras_state.models import is_keras_model, optimizer_variables
 from glue_ray_magics.train.checkpoint import Checkpoint
 from glue_ray_magics.train.errors import TrainingError, WorkerDiedError
 from glue_ray_magics.train.packing import Packer

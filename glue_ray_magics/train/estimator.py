@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from glue_ray_magics.link.keras_models import is_keras_model
+from glue_ray_magics.keras_state.models import is_keras_model
 from glue_ray_magics.train import batches, sources, spark
 from glue_ray_magics.train.checkpoint import Checkpoint
 from glue_ray_magics.train.columns import describe_columns

@@ -14,7 +14,7 @@ from typing import Any, Callable
 import tensorflow as tf
 import wrapt
 
-from glue_ray_magics.link.keras_models import is_keras_model
+from glue_ray_magics.keras_state.models import is_keras_model
 from glue_ray_magics.train import gradients, loss_scaling, statistics, tf_private
 from glue_ray_magics.train.errors import TrainingError
 from glue_ray_magics.train.files import SessionFiles

@@ -6,7 +6,7 @@ import types
 from dataclasses import dataclass, field
 from typing import Any
 
-from glue_ray_magics.link.keras_pickling import SymbolicTensorError
+from glue_ray_magics.keras_state.pickling import SymbolicTensorError
 from glue_ray_magics.train import packing
 from glue_ray_magics.train.errors import TravelError
 from glue_ray_magics.train.messages import RESULT, Returns

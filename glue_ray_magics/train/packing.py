@@ -20,8 +20,8 @@ from typing import Any
 
 import numpy as np
 
-from glue_ray_magics.link import keras_private
-from glue_ray_magics.link.keras_pickling import KerasPickler, Registry, local_value, unpickling
+from glue_ray_magics.keras_state import keras_private
+from glue_ray_magics.keras_state.pickling import KerasPickler, Registry, local_value, unpickling
 from glue_ray_magics.train import names, tf_private
 
 # Ray pickles these itself, since it counts the references that they hold.

@@ -10,7 +10,7 @@ from typing import Any, Callable, Union
 
 import numpy as np
 
-from glue_ray_magics.link.keras_private import ancestry
+from glue_ray_magics.keras_state.keras_private import ancestry
 from glue_ray_magics.train import batches, tf_private
 from glue_ray_magics.train.errors import DataError
 

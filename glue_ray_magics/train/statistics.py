@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from glue_ray_magics.link.keras_private import keras_version_of
+from glue_ray_magics.keras_state.keras_private import keras_version_of
 from glue_ray_magics.train.rank import Rank
 
 

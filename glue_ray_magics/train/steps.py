@@ -12,7 +12,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from glue_ray_magics.link.keras_private import STEP_CACHE
+from glue_ray_magics.keras_state.keras_private import STEP_CACHE
 from glue_ray_magics.train import batches, gradients, statistics, tf_private
 from glue_ray_magics.train.feed import Layout, Step
 from glue_ray_magics.train.rank import Rank

@@ -24,8 +24,9 @@ from typing import Any, Callable
 
 import ray
 
+from glue_ray_magics.keras_state import keras_mix
 from glue_ray_magics.link.errors import GlueRayError
-from glue_ray_magics.train import capture, keras_mix, ports, tf_private
+from glue_ray_magics.train import capture, ports, tf_private
 from glue_ray_magics.train.errors import TrainingError
 from glue_ray_magics.train.files import SessionFiles
 from glue_ray_magics.train.messages import Cell, Failure, Finished, Notice, Returns, Status

@@ -10,7 +10,7 @@ import types
 from collections.abc import Iterator, MutableMapping
 from typing import Any
 
-from glue_ray_magics.link.keras_pickling import SymbolicTensorError, local_value
+from glue_ray_magics.keras_state.pickling import SymbolicTensorError, local_value
 from glue_ray_magics.train import names
 from glue_ray_magics.train.errors import TravelError
 from glue_ray_magics.train.messages import RESULT, Cell, Returns, Snapshot

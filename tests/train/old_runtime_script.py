@@ -10,7 +10,7 @@ import pandas as pd
 import ray
 import tensorflow as tf
 
-from glue_ray_magics.link.keras_models import dump_model
+from glue_ray_magics.keras_state.models import dump_model
 from glue_ray_magics.train.placement import Shape
 from glue_ray_magics.train.runner import Runner
 

@@ -11,9 +11,9 @@ import pytest
 import tensorflow as tf
 import tf_keras
 
-from glue_ray_magics.link import keras_models
+from glue_ray_magics.keras_state import models
+from glue_ray_magics.keras_state.models import dump_model, load_model, optimizer_variables
 from glue_ray_magics.link.errors import TransferError
-from glue_ray_magics.link.keras_models import dump_model, load_model, optimizer_variables
 
 X = np.random.default_rng(0).normal(size=(16, 4)).astype("float32")
 Y = X.sum(axis=1, keepdims=True)
@@ -175,14 +175,14 @@ def test_a_model_that_cannot_be_pickled_is_explained():
 
 
 def test_only_models_are_models(keras):
-    assert keras_models.is_keras_model(keras.Sequential())
-    assert not keras_models.is_keras_model(keras.layers.Dense(1))
-    assert not keras_models.is_keras_model(keras.Sequential)
+    assert models.is_keras_model(keras.Sequential())
+    assert not models.is_keras_model(keras.layers.Dense(1))
+    assert not models.is_keras_model(keras.Sequential)
 
 
 def test_asking_imports_no_tensorflow():
     code = (
-        "import sys; from glue_ray_magics.link.keras_models import is_keras_model;"
+        "import sys; from glue_ray_magics.keras_state.models import is_keras_model;"
         "assert not is_keras_model(1); assert 'tensorflow' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from glue_ray_magics.link.keras_models import load_model
+from glue_ray_magics.keras_state.models import load_model
 from tests.train.quiet_ray import quiet_ray_environment
 
 ROOT = Path(__file__).parents[2]

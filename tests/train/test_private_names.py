@@ -12,7 +12,7 @@ import pytest
 import tensorflow as tf
 import tf_keras
 
-from glue_ray_magics.link import keras_private
+from glue_ray_magics.keras_state import keras_private
 from glue_ray_magics.train import steps, tf_private
 
 

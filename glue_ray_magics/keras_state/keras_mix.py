@@ -8,7 +8,7 @@ import traceback
 from collections.abc import Iterator
 from typing import Any
 
-from glue_ray_magics.link.keras_private import keras_version_of
+from glue_ray_magics.keras_state.keras_private import keras_version_of
 
 HINT = (
     "Hint: this mixes Keras 3 objects (from `import keras`) with Keras 2 objects (from `tf.keras` "

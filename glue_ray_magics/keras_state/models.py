@@ -14,15 +14,15 @@ import sys
 import warnings
 from typing import Any
 
-from glue_ray_magics.link import keras_private
-from glue_ray_magics.link.errors import TransferError
-from glue_ray_magics.link.keras_pickling import (
+from glue_ray_magics.keras_state import keras_private
+from glue_ray_magics.keras_state.pickling import (
     KerasPickler,
     Registry,
     cloudpickle,
     local_value,
     unpickling,
 )
+from glue_ray_magics.link.errors import TransferError
 
 FORMAT = 1
 

@@ -18,7 +18,7 @@ import weakref
 from collections.abc import Iterator
 from typing import IO, Any
 
-from glue_ray_magics.link import keras_private
+from glue_ray_magics.keras_state import keras_private
 
 try:
     import cloudpickle

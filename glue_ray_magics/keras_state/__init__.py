@@ -1,0 +1,1 @@
+"""Keras objects as bytes, for either side. Importing this imports no framework."""
