@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from glue_ray_magics.common.redact import redact
 from glue_ray_magics.link.errors import TransferError
-from glue_ray_magics.link.transfers import MAX_TRANSFER_BYTES, format_size
+from glue_ray_magics.transfer.chunks import MAX_TRANSFER_BYTES, format_size
 
 if TYPE_CHECKING:
     from glue_ray_magics.session.settings import Settings

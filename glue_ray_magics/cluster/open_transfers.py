@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from glue_ray_magics.link.errors import TransferError
-from glue_ray_magics.link.transfers import Sink, Source
+from glue_ray_magics.transfer.chunks import Sink, Source
 
 # After this long without a call, the notebook is taken to be gone.
 ABANDONED_SECONDS = 600.0

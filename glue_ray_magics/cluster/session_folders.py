@@ -25,8 +25,8 @@ from glue_ray_magics.cluster.open_transfers import Opening
 from glue_ray_magics.cluster.ray_packages import RayPackages
 from glue_ray_magics.cluster.variable_names import WORKING_DIR
 from glue_ray_magics.link.errors import TransferError
-from glue_ray_magics.link.file_trees import TreeReceiver, file_errors
-from glue_ray_magics.link.transfers import Sink
+from glue_ray_magics.transfer.chunks import Sink
+from glue_ray_magics.transfer.file_trees import TreeReceiver, file_errors
 
 _MOST_NAMED = 5
 

@@ -67,18 +67,22 @@ class _Service:
         return library_versions()
 
     def _push(self, given: Arguments) -> Opening:
-        from glue_ray_magics.link.values import ValueReceiver
+        from glue_ray_magics.transfer.values import ValueReceiver
 
         return Opening({}, receiver=ValueReceiver(given["offer"], self._shell.user_ns))
 
     def _pull(self, given: Arguments) -> Opening:
-        from glue_ray_magics.link.values import offer_values
+        from glue_ray_magics.transfer.values import offer_values
 
         offer, source = offer_values(self._shell.user_ns, given["names"], given["versions"], _HERE)
         return Opening(offer, source=source)
 
     def _upload(self, given: Arguments) -> Opening:
-        from glue_ray_magics.link.file_trees import TreeReceiver, choose_destination, is_already_at
+        from glue_ray_magics.transfer.file_trees import (
+            TreeReceiver,
+            choose_destination,
+            is_already_at,
+        )
 
         offer = given["offer"]
         destination = choose_destination(offer, given["name"], given["destination"])
@@ -88,7 +92,7 @@ class _Service:
         return Opening({"path": str(destination), "is_there": False}, receiver=receiver)
 
     def _download(self, given: Arguments) -> Opening:
-        from glue_ray_magics.link.file_trees import offer_tree
+        from glue_ray_magics.transfer.file_trees import offer_tree
 
         offer, source = offer_tree(Path(given["path"]).expanduser(), _HERE)
         return Opening(offer, source=source)

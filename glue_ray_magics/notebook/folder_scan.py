@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from pathspec import GitIgnoreSpec
 
-from glue_ray_magics.link.file_trees import STAGING_PREFIX
+from glue_ray_magics.transfer.file_trees import STAGING_PREFIX
 
 _NEVER_SENT = {".git", ".env", "__pycache__", ".ipynb_checkpoints", ".DS_Store"}
 _NEVER_SENT_PREFIXES = (".env.", STAGING_PREFIX, ".glue-ray-copies")

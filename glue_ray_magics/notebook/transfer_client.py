@@ -11,7 +11,7 @@ from typing import Any
 
 from glue_ray_magics.link.calls import Caller
 from glue_ray_magics.link.errors import GlueRayError, TransferError
-from glue_ray_magics.link.transfers import Sink, Source
+from glue_ray_magics.transfer.chunks import Sink, Source
 
 _IN_FLIGHT = 3
 _ATTEMPTS = 3

@@ -12,10 +12,10 @@ from typing import Any, Protocol
 from glue_ray_magics.common.redact import redact
 from glue_ray_magics.link.calls import Caller
 from glue_ray_magics.link.errors import SettingError
-from glue_ray_magics.link.transfers import format_size
 from glue_ray_magics.notebook.cell_reader import split_arguments
 from glue_ray_magics.notebook.transfer_client import Transfer
 from glue_ray_magics.notebook.transfer_progress import Progress
+from glue_ray_magics.transfer.chunks import format_size
 
 _HERE = "in the notebook's own kernel"
 _MOST_NAMED = 5
@@ -50,7 +50,7 @@ def transfer_magics(host: Host) -> dict[str, Callable[[str], None]]:
 
 
 def _push(host: Host, names: list[str]) -> None:
-    from glue_ray_magics.link.values import offer_values, require_names
+    from glue_ray_magics.transfer.values import offer_values, require_names
 
     require_names(host.namespace, names, _HERE)  # before a session is started for nothing
     caller = host.caller()
@@ -65,7 +65,7 @@ def _push(host: Host, names: list[str]) -> None:
 
 def _pull(host: Host, names: list[str]) -> None:
     from glue_ray_magics.common.versions import library_versions
-    from glue_ray_magics.link.values import ValueReceiver
+    from glue_ray_magics.transfer.values import ValueReceiver
 
     shown = ", ".join(names)
     with Transfer(host.caller()) as transfer:
@@ -82,7 +82,7 @@ def _pull(host: Host, names: list[str]) -> None:
 
 
 def _upload(host: Host, path: str, destination: str) -> None:
-    from glue_ray_magics.link.file_trees import offer_tree
+    from glue_ray_magics.transfer.file_trees import offer_tree
 
     top = Path(path).expanduser()
     offer, source = offer_tree(top, "on this machine")
@@ -100,7 +100,7 @@ def _upload(host: Host, path: str, destination: str) -> None:
 
 
 def _download(host: Host, path: str, destination: str) -> None:
-    from glue_ray_magics.link.file_trees import TreeReceiver, choose_destination, is_already_at
+    from glue_ray_magics.transfer.file_trees import TreeReceiver, choose_destination, is_already_at
 
     with Transfer(host.caller()) as transfer:
         offer = transfer.open("transfer.download", path=path)
@@ -120,7 +120,7 @@ def _download(host: Host, path: str, destination: str) -> None:
 
 
 def _contents(offer: dict[str, Any]) -> str:
-    from glue_ray_magics.link.file_trees import Entry
+    from glue_ray_magics.transfer.file_trees import Entry
 
     entries = [Entry(*entry) for entry in offer["entries"]]
     files = sum(not entry.is_folder for entry in entries)

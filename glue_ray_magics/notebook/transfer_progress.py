@@ -6,7 +6,7 @@ import html
 import time
 from typing import Any
 
-from glue_ray_magics.link.transfers import format_size
+from glue_ray_magics.transfer.chunks import format_size
 
 _SECONDS_BETWEEN_UPDATES = 0.3
 

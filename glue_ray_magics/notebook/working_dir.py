@@ -71,8 +71,8 @@ class SessionFiles:
         return FileSources(self._settings)
 
     def _use_in_place(self, folder: str, modules: FileSet) -> list[str]:
-        from glue_ray_magics.link.transfers import Source
         from glue_ray_magics.notebook.transfer_client import Transfer
+        from glue_ray_magics.transfer.chunks import Source
 
         before = self._sent["working_dir"] if folder == self._in_place else None
         if modules == before:
@@ -86,10 +86,10 @@ class SessionFiles:
 
     def _send(self, area: str, files: FileSet | None) -> list[str]:
         """None gives the area up."""
-        from glue_ray_magics.link.file_trees import Entry
-        from glue_ray_magics.link.transfers import Source
         from glue_ray_magics.notebook.transfer_client import Transfer
         from glue_ray_magics.notebook.transfer_progress import Progress
+        from glue_ray_magics.transfer.chunks import Source
+        from glue_ray_magics.transfer.file_trees import Entry
 
         if files == self._sent.get(area):
             return []

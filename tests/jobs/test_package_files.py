@@ -5,7 +5,7 @@ import pytest
 
 from glue_ray_magics.backends.jobs.source import source_archive
 from glue_ray_magics.link.errors import PackageError
-from glue_ray_magics.link.package_files import fetch_file, name_found_wheels, send_file
+from glue_ray_magics.transfer.package_files import fetch_file, name_found_wheels, send_file
 
 
 def carry(requirement, folder):

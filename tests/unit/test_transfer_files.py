@@ -6,10 +6,10 @@ from types import SimpleNamespace
 import pytest
 from IPython import display
 
-from glue_ray_magics.link import transfers
 from glue_ray_magics.link.calls import Answer
 from glue_ray_magics.link.errors import SessionLostError, SettingError, TransferError
 from glue_ray_magics.notebook import transfer_progress
+from glue_ray_magics.transfer import chunks
 from tests.support.transfers import Host, NearSession
 
 TREE = {"a.txt": b"one", "empty": b"", "sub dir/é.bin": bytes(range(256)) * 40}
@@ -29,7 +29,7 @@ def read(folder):
 @pytest.fixture
 def host(tmp_path, monkeypatch):
     """Relative paths lie in `there`, the receiver's folder, whichever way files go."""
-    monkeypatch.setattr(transfers, "CHUNK_BYTES", 1000)
+    monkeypatch.setattr(chunks, "CHUNK_BYTES", 1000)
     (tmp_path / "there").mkdir()
     monkeypatch.chdir(tmp_path / "there")
     write(tmp_path / "data", TREE)

@@ -10,9 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from glue_ray_magics.cluster import open_transfers
-from glue_ray_magics.link import transfers, values
 from glue_ray_magics.link.errors import SessionLostError, SettingError, TransferError
-from glue_ray_magics.link.transfers import Memory, Sink, Source
+from glue_ray_magics.transfer import chunks, values
+from glue_ray_magics.transfer.chunks import Memory, Sink, Source
 from tests.support.transfers import REPOSITORY, FarSession, Host, NearSession
 
 OLD_PYTHON = REPOSITORY / ".venvs/ray24/bin/python"
@@ -81,7 +81,7 @@ exec(IMPORTS + CHECK, LOCAL)
 
 @pytest.fixture
 def host(monkeypatch):
-    monkeypatch.setattr(transfers, "CHUNK_BYTES", 50_000)
+    monkeypatch.setattr(chunks, "CHUNK_BYTES", 50_000)
     return Host(NearSession())
 
 
@@ -285,7 +285,7 @@ def test_chunks_in_any_order_fill_any_layout(pieces, data):
     cut = data.draw(st.integers(0, len(whole)))
     parts = [Memory.allocate(size) for size in (0, cut, 0, len(whole) - cut)]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(transfers, "CHUNK_BYTES", 7)
+        patch.setattr(chunks, "CHUNK_BYTES", 7)
         source, sink = Source([Memory(piece) for piece in pieces]), Sink(parts)
         for chunk in data.draw(st.permutations(range(source.chunk_count))):
             with pytest.raises(TransferError, match="never arrived"):

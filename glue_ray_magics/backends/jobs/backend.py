@@ -26,9 +26,9 @@ from glue_ray_magics.link.errors import (
     SessionStartError,
 )
 from glue_ray_magics.link.frames import LinkBroken
-from glue_ray_magics.link.package_files import send_file
 from glue_ray_magics.link.spec import SessionSpec
 from glue_ray_magics.session.backend import Channel, Finding, Listener, SessionSummary, id_taken
+from glue_ray_magics.transfer.package_files import send_file
 
 if TYPE_CHECKING:
     from glue_ray_magics.session.settings import Settings

@@ -18,9 +18,9 @@ from typing import Any
 from glue_ray_magics.common.versions import library_versions
 from glue_ray_magics.keras_state.models import dump_model, is_keras_model, load_model
 from glue_ray_magics.keras_state.pickling import cloudpickle
-from glue_ray_magics.link import array_values
 from glue_ray_magics.link.errors import TransferError
-from glue_ray_magics.link.transfers import (
+from glue_ray_magics.transfer import array_values
+from glue_ray_magics.transfer.chunks import (
     Memory,
     Sink,
     Source,
@@ -162,7 +162,7 @@ class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
         if library == "pyarrow" and self._differs("pyarrow"):
             return array_values.reduce_arrow(value)
         if library == "pandas" and (self._differs("pandas") or self._differs("pyarrow")):
-            from glue_ray_magics.link.pandas_values import reduce_pandas
+            from glue_ray_magics.transfer.pandas_values import reduce_pandas
 
             return reduce_pandas(value, arrow="pyarrow" in self._ours and "pyarrow" in self._theirs)
         if library == "ray":

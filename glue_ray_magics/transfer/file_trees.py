@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 from glue_ray_magics.link.errors import TransferError
 from glue_ray_magics.link.frames import Bytes
-from glue_ray_magics.link.transfers import Sink, Source, format_size, refuse_beyond_limit
+from glue_ray_magics.transfer.chunks import Sink, Source, format_size, refuse_beyond_limit
 
 MAX_FILES = 100_000
 STAGING_PREFIX = ".glue-ray-partial-"
