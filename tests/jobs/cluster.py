@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 import requests
 
-from glue_ray_magics.link.dashboard import decode_lines
+from glue_ray_magics.link.dashboard.wire import decode_lines
 from tests.support.notebook import wait_until
 
 ROOT = Path(__file__).parents[2]

@@ -16,9 +16,9 @@ from hypothesis import strategies as st
 from glue_ray_magics.backends.jobs import dial
 from glue_ray_magics.cluster.job import door
 from glue_ray_magics.cluster.job.bell import Bell
-from glue_ray_magics.link.dashboard import Knock, Names, decode_lines, encode_line
+from glue_ray_magics.link.dashboard.record_stream import WINDOW_BYTES
+from glue_ray_magics.link.dashboard.wire import Knock, Names, decode_lines, encode_line
 from glue_ray_magics.link.frames import Frame, LinkBroken
-from glue_ray_magics.link.record_stream import WINDOW_BYTES
 from tests.support.notebook import wait_until
 
 NAMES = Names.of("session")

@@ -15,10 +15,10 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 from glue_ray_magics.backends.jobs.dashboard import Dashboard
 from glue_ray_magics.link.connection import Connection
-from glue_ray_magics.link.dashboard import Knock, Names, decode_lines
+from glue_ray_magics.link.dashboard.record_stream import Pace, RecordStream
+from glue_ray_magics.link.dashboard.tls_connection import TlsConnection, new_context
+from glue_ray_magics.link.dashboard.wire import Knock, Names, decode_lines
 from glue_ray_magics.link.frames import LinkBroken
-from glue_ray_magics.link.record_stream import Pace, RecordStream
-from glue_ray_magics.link.tls_connection import TlsConnection, new_context
 
 PACE = Pace(asks=True, fastest=0.002, streaming=0.05, slowest=4.0, linger=0.0)
 _KNOCK_AGAIN_SECONDS = 1.5

@@ -16,7 +16,7 @@ from glue_ray_magics.backends.jobs.dial import dial
 from glue_ray_magics.backends.jobs.source import source_archive
 from glue_ray_magics.common.redact import redact, redact_value
 from glue_ray_magics.link.connection import Connection
-from glue_ray_magics.link.dashboard import ENDING_MARK, LINK_VERSION, Names, package_uri
+from glue_ray_magics.link.dashboard.wire import ENDING_MARK, LINK_VERSION, Names, package_uri
 from glue_ray_magics.link.errors import NotSupportedError, SessionStartError
 from glue_ray_magics.link.frames import LinkBroken
 

@@ -15,10 +15,10 @@ from pathlib import Path
 from glue_ray_magics.cluster.job.bell import Bell
 from glue_ray_magics.cluster.job.ray_private import Store
 from glue_ray_magics.link.connection import Connection
-from glue_ray_magics.link.dashboard import Knock, Names, encode_line
+from glue_ray_magics.link.dashboard.record_stream import Pace, RecordStream
+from glue_ray_magics.link.dashboard.tls_connection import TlsConnection, context_trusting
+from glue_ray_magics.link.dashboard.wire import Knock, Names, encode_line
 from glue_ray_magics.link.frames import LinkBroken
-from glue_ray_magics.link.record_stream import Pace, RecordStream
-from glue_ray_magics.link.tls_connection import TlsConnection, context_trusting
 
 PACE = Pace(
     asks=False,

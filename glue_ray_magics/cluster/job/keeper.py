@@ -20,7 +20,7 @@ from glue_ray_magics.cluster.job.node_folder import NodeFolder
 from glue_ray_magics.cluster.job.ray_private import Store
 from glue_ray_magics.cluster.job.recipe import Recipe, Shelf
 from glue_ray_magics.common.redact import redact
-from glue_ray_magics.link.dashboard import Names
+from glue_ray_magics.link.dashboard.wire import Names
 from glue_ray_magics.link.errors import PackageError
 from glue_ray_magics.link.frames import LinkBroken
 

@@ -14,7 +14,7 @@ from glue_ray_magics.cluster.job.nodes import bring_packages
 from glue_ray_magics.cluster.job.ray_private import Store
 from glue_ray_magics.cluster.job.recipe import Shelf
 from glue_ray_magics.cluster.ray_connection import extend_runtime_env
-from glue_ray_magics.link.dashboard import Names
+from glue_ray_magics.link.dashboard.wire import Names
 from glue_ray_magics.link.spec import SessionSpec
 from glue_ray_magics.transfer.package_files import name_found_wheels, send_file
 

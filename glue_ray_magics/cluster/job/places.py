@@ -18,7 +18,7 @@ from glue_ray_magics.cluster.job.node_folder import NodeFolder
 from glue_ray_magics.cluster.site import Ending
 from glue_ray_magics.common.redact import redact
 from glue_ray_magics.common.session_log import SessionLog
-from glue_ray_magics.link.dashboard import ENDING_MARK, Names
+from glue_ray_magics.link.dashboard.wire import ENDING_MARK, Names
 
 _LONGEST_TEMPORARY_PATH = 50  # a socket's whole path has about 100 bytes
 _KEPT_LOG_CHARACTERS = 200_000

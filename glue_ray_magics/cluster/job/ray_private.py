@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from glue_ray_magics.link.dashboard import package_uri
+from glue_ray_magics.link.dashboard.wire import package_uri
 from glue_ray_magics.link.frames import LinkBroken
 
 # By module, the classes whose `fit` every trainer of Ray Train V1 and V2 inherits.

@@ -17,7 +17,7 @@ from glue_ray_magics.cluster.environment import Environment, build_environment
 from glue_ray_magics.cluster.job.node_folder import NodeFolder
 from glue_ray_magics.cluster.job.ray_private import Store
 from glue_ray_magics.common.redact import redact_value
-from glue_ray_magics.link.dashboard import Names
+from glue_ray_magics.link.dashboard.wire import Names
 from glue_ray_magics.transfer.package_files import fetch_file
 
 

@@ -25,7 +25,7 @@ from glue_ray_magics.cluster.site import Ending, KernelPlan
 from glue_ray_magics.cluster.variables import session_variables
 from glue_ray_magics.link.calls import Answer, Handler
 from glue_ray_magics.link.connection import Connection
-from glue_ray_magics.link.dashboard import package_uri, version_of
+from glue_ray_magics.link.dashboard.wire import package_uri, version_of
 from glue_ray_magics.link.frames import Bytes
 from glue_ray_magics.link.spec import SessionInfo, SessionSpec
 

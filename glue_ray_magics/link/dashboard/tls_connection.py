@@ -11,8 +11,8 @@ import ssl
 import threading
 from collections.abc import Sequence
 
+from glue_ray_magics.link.dashboard.record_stream import RecordStream
 from glue_ray_magics.link.frames import Bytes, Frame, LinkBroken, read_frame
-from glue_ray_magics.link.record_stream import RecordStream
 
 _SLICE_BYTES = 2**19
 

@@ -1,0 +1,1 @@
+"""The link through a Ray dashboard's port, for both of its ends."""
