@@ -14,7 +14,7 @@ from glue_ray_magics.link.errors import GlueRayError, describe_error
 from glue_ray_magics.session.backend import Backend
 from glue_ray_magics.session.listing import HEADINGS, listing_rows, text_table
 from glue_ray_magics.session.session import find_session
-from glue_ray_magics.session.settings import Settings
+from glue_ray_magics.settings.settings import Settings
 
 Command = Callable[[argparse.Namespace], int]
 

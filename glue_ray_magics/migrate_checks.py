@@ -17,7 +17,7 @@ from glue_ray_magics.link.errors import GlueRayError
 from glue_ray_magics.notebook import reference
 from glue_ray_magics.notebook.cell_reader import Code, MagicCall, read_cell
 from glue_ray_magics.notebook.setting_magics import refuse_unknown, setting_magics
-from glue_ray_magics.session.settings import Settings
+from glue_ray_magics.settings.settings import Settings
 
 _PYTHON_CELL_MAGIC = re.compile(r"\A(\s*)%%(?:time|timeit|capture|prun|distributed)\b.*")
 # A value that comes from a variable is known only when the notebook runs.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from glue_ray_magics.session.backend import Backend
-from glue_ray_magics.session.settings import Settings
+from glue_ray_magics.settings.settings import Settings
 
 
 def backend_for(settings: Settings) -> Backend:

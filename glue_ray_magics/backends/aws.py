@@ -7,7 +7,7 @@ from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from glue_ray_magics.link.errors import SettingError
-from glue_ray_magics.session.settings import Settings
+from glue_ray_magics.settings.settings import Settings
 
 if TYPE_CHECKING:
     import boto3

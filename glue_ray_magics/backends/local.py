@@ -33,8 +33,8 @@ from glue_ray_magics.link.errors import (
 from glue_ray_magics.link.frames import Bytes, LinkBroken
 from glue_ray_magics.link.spec import SessionSpec
 from glue_ray_magics.session.backend import Channel, Finding, Listener, SessionSummary, id_taken
-from glue_ray_magics.session.settings import Settings
-from glue_ray_magics.session.settings_table import Scope
+from glue_ray_magics.settings.settings import Settings
+from glue_ray_magics.settings.table import Scope
 
 _AGENT_CALLS = ("adopt", "keep", "logs", "status", "stop", "tags")
 _END_SECONDS = 20.0

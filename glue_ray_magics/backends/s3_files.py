@@ -10,7 +10,7 @@ from glue_ray_magics.link.errors import TransferError
 from glue_ray_magics.transfer.chunks import MAX_TRANSFER_BYTES, format_size
 
 if TYPE_CHECKING:
-    from glue_ray_magics.session.settings import Settings
+    from glue_ray_magics.settings.settings import Settings
 
 _ADVICE = {
     "404": "there is no such object. Check the bucket and the key",

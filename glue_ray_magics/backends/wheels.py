@@ -15,7 +15,7 @@ from glue_ray_magics.backends.s3_files import download_object
 from glue_ray_magics.link.errors import GlueRayError, PackageError
 
 if TYPE_CHECKING:
-    from glue_ray_magics.session.settings import Settings
+    from glue_ray_magics.settings.settings import Settings
 
 _FILE_REQUIREMENT = re.compile(
     r"(?:(?P<name>[\w.-]+)(?P<named_extras>\[[^\]]*\])?\s*@\s*)?"

@@ -12,7 +12,7 @@ from glue_ray_magics.notebook.literal_cells import only_sets_values
 from glue_ray_magics.notebook.magic_arguments import expand, split_arguments
 from glue_ray_magics.notebook.magic_names import SPARK_MAGICS, closest
 from glue_ray_magics.session.python_lines import is_blank, statements
-from glue_ray_magics.session.typed_text import drop_comment
+from glue_ray_magics.settings.typed_text import drop_comment
 
 __all__ = ["Code", "MagicCall", "Part", "Where", "expand", "read_cell", "split_arguments"]
 

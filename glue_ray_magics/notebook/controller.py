@@ -22,9 +22,9 @@ from glue_ray_magics.notebook.start_display import StartDisplay, summary
 from glue_ray_magics.notebook.working_dir import SessionFiles
 from glue_ray_magics.session.backend import Backend
 from glue_ray_magics.session.session import Session, find_session
-from glue_ray_magics.session.settings import Settings
-from glue_ray_magics.session.settings_table import SETTINGS
 from glue_ray_magics.session.states import State
+from glue_ray_magics.settings.settings import Settings
+from glue_ray_magics.settings.table import SETTINGS
 
 
 class Controller:

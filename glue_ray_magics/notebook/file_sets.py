@@ -23,7 +23,7 @@ from glue_ray_magics.transfer.chunks import Memory, Readable, format_size
 from glue_ray_magics.transfer.file_trees import Entry, FileToRead, file_errors, is_safe_name
 
 if TYPE_CHECKING:
-    from glue_ray_magics.session.settings import Settings
+    from glue_ray_magics.settings.settings import Settings
 
 # Every node fetches all of it, through Ray's own store.
 MAX_SET_BYTES = 200 * 2**20

@@ -12,7 +12,7 @@ from typing import Any
 
 from glue_ray_magics.common.redact import redact_value
 from glue_ray_magics.link.errors import SettingError
-from glue_ray_magics.session.typed_text import straighten
+from glue_ray_magics.settings.typed_text import straighten
 
 _JSON_WORDS = {"true": True, "false": False, "null": None}
 _STRING_OR_SLASH_COMMENT = re.compile(

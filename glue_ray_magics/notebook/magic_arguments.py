@@ -9,7 +9,7 @@ from typing import Any
 
 from glue_ray_magics.common.redact import redact
 from glue_ray_magics.link.errors import SettingError
-from glue_ray_magics.session.typed_text import drop_comment, find_placeholder, straighten
+from glue_ray_magics.settings.typed_text import drop_comment, find_placeholder, straighten
 
 _FIELD = re.compile(r"(?P<doubled>\{\{|\}\}|\$\$)|\$?\{(?P<braced>[^{}]*)\}|\$(?P<bare>[^\W\d]\w*)")
 _WORD_PIECE = re.compile(

@@ -7,8 +7,8 @@ import textwrap
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from glue_ray_magics.session.settings import shown
-from glue_ray_magics.session.settings_table import SETTINGS, Form, Scope, Setting
+from glue_ray_magics.settings.settings import shown
+from glue_ray_magics.settings.table import SETTINGS, Form, Scope, Setting
 
 PAGE = Path(__file__).parents[2] / "docs" / "magics.md"
 

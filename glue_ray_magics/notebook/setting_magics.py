@@ -12,10 +12,10 @@ from glue_ray_magics.notebook import reference
 from glue_ray_magics.notebook.literal_body import read_literal
 from glue_ray_magics.notebook.magic_arguments import expand, fill
 from glue_ray_magics.notebook.magic_names import SPARK_MAGICS, closest
-from glue_ray_magics.session.settings import Settings, refusal_of, setting_for_key
-from glue_ray_magics.session.settings_table import SETTINGS, Form, Setting
-from glue_ray_magics.session.typed_text import drop_comment, straighten
-from glue_ray_magics.session.value_parsers import SPARK_REFUSAL
+from glue_ray_magics.settings.settings import Settings, refusal_of, setting_for_key
+from glue_ray_magics.settings.table import SETTINGS, Form, Setting
+from glue_ray_magics.settings.typed_text import drop_comment, straighten
+from glue_ray_magics.settings.value_parsers import SPARK_REFUSAL
 
 LineMagic = Callable[[str], None]
 CellMagic = Callable[[str, str], None]

@@ -14,7 +14,7 @@ from glue_ray_magics.link.errors import TransferError
 
 if TYPE_CHECKING:
     from glue_ray_magics.notebook.file_sets import File, FileSet, FileSources
-    from glue_ray_magics.session.settings import Settings
+    from glue_ray_magics.settings.settings import Settings
 
 _MODULE_SUFFIXES = (".py", ".so")
 

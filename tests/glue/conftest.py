@@ -3,7 +3,7 @@ import os
 import pytest
 
 from glue_ray_magics.backends.glue import api, statements
-from glue_ray_magics.session.settings import Settings
+from glue_ray_magics.settings.settings import Settings
 from tests.glue.driver import Driver
 from tests.glue.standin import running_glue
 

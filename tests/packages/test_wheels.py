@@ -4,7 +4,7 @@ from moto import mock_aws
 
 from glue_ray_magics.backends.wheels import resolve_wheels
 from glue_ray_magics.link.errors import PackageError
-from glue_ray_magics.session.settings import Settings
+from glue_ray_magics.settings.settings import Settings
 from tests.packages.conftest import added_by
 from tests.packages.index import build_wheel
 

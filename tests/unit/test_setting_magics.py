@@ -12,8 +12,8 @@ from glue_ray_magics.notebook import reference
 from glue_ray_magics.notebook.cell_reader import read_cell, split_arguments
 from glue_ray_magics.notebook.literal_body import read_literal
 from glue_ray_magics.notebook.setting_magics import refuse_unknown, setting_magics
-from glue_ray_magics.session.settings import Settings
-from glue_ray_magics.session.settings_table import SETTINGS
+from glue_ray_magics.settings.settings import Settings
+from glue_ray_magics.settings.table import SETTINGS
 
 ROLE = "arn:aws:iam::123456789012:role/Name"
 MODULES = "additional_python_modules"

@@ -8,8 +8,8 @@ from hypothesis import settings as hypothesis_settings
 from hypothesis import strategies as st
 
 from glue_ray_magics.link.errors import SettingError
-from glue_ray_magics.session.settings import Settings
-from glue_ray_magics.session.settings_table import SETTINGS
+from glue_ray_magics.settings.settings import Settings
+from glue_ray_magics.settings.table import SETTINGS
 
 quick = hypothesis_settings(derandomize=True, deadline=None, max_examples=200)
 NO_AWS_FILES = {"AWS_CONFIG_FILE": "", "AWS_SHARED_CREDENTIALS_FILE": ""}

@@ -19,7 +19,7 @@ from glue_ray_magics.link.errors import SessionLostError, TransferError
 from glue_ray_magics.notebook import file_sets
 from glue_ray_magics.notebook.folder_scan import scan_folder
 from glue_ray_magics.notebook.working_dir import SessionFiles
-from glue_ray_magics.session.settings import Settings
+from glue_ray_magics.settings.settings import Settings
 from tests.support.transfers import NearSession
 
 

@@ -18,7 +18,7 @@ from glue_ray_magics import __version__
 from glue_ray_magics.backends.aws import aws_session
 from glue_ray_magics.backends.glue.faults import AWS_ERRORS, AwsError, Outcome, fault_from
 from glue_ray_magics.link.errors import SettingError
-from glue_ray_magics.session.settings import Settings
+from glue_ray_magics.settings.settings import Settings
 
 Json = dict[str, Any]
 T = TypeVar("T")

@@ -14,7 +14,7 @@ from glue_ray_magics.backends.glue.status import session_info, session_summary
 from glue_ray_magics.link.errors import GlueRayError, NoSessionError
 from glue_ray_magics.link.spec import SessionInfo, SessionSpec
 from glue_ray_magics.session.backend import Finding, Listener, SessionSummary, id_taken
-from glue_ray_magics.session.settings import Settings
+from glue_ray_magics.settings.settings import Settings
 
 _NO_AGENT = (
     "On Glue, a cell's output comes when it ends, and there is no completion, widgets, "

@@ -14,9 +14,9 @@ from glue_ray_magics.backends.glue.faults import AwsError
 from glue_ray_magics.common.redact import redact
 from glue_ray_magics.link.errors import SettingError
 from glue_ray_magics.link.spec import IDLE_MINUTES, KEPT_IDLE_MINUTES, SessionSpec
-from glue_ray_magics.session.settings import Settings
-from glue_ray_magics.session.settings_table import SETTINGS, Scope
-from glue_ray_magics.session.value_parsers import is_role_arn
+from glue_ray_magics.settings.settings import Settings
+from glue_ray_magics.settings.table import SETTINGS, Scope
+from glue_ray_magics.settings.value_parsers import is_role_arn
 
 RAY_COMMAND = "glueray"
 

@@ -31,7 +31,7 @@ from glue_ray_magics.session.backend import Channel, Finding, Listener, SessionS
 from glue_ray_magics.transfer.package_files import send_file
 
 if TYPE_CHECKING:
-    from glue_ray_magics.session.settings import Settings
+    from glue_ray_magics.settings.settings import Settings
 
 _ACK_SECONDS = 5.0  # each one costs a request, and a spell of quick polling
 _EXIT_SECONDS = 30.0

@@ -15,15 +15,15 @@ from typing import Any, NamedTuple
 from glue_ray_magics.common.redact import MASK, redact, redact_value
 from glue_ray_magics.link.errors import SettingError
 from glue_ray_magics.link.spec import SessionSpec
-from glue_ray_magics.session.aws_profile import read_profile
-from glue_ray_magics.session.settings_table import (
+from glue_ray_magics.settings.aws_profile import read_profile
+from glue_ray_magics.settings.table import (
     GLUE_SERVICE_ARGUMENTS,
     SETTINGS,
     Scope,
     Setting,
 )
-from glue_ray_magics.session.typed_text import find_placeholder, straighten, unquote
-from glue_ray_magics.session.value_parsers import Refused
+from glue_ray_magics.settings.typed_text import find_placeholder, straighten, unquote
+from glue_ray_magics.settings.value_parsers import Refused
 
 _DEFAULT = "the default"
 _MAX_TAGS = 50

@@ -11,7 +11,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from glue_ray_magics.common.redact import redact
-from glue_ray_magics.session.typed_text import split_list
+from glue_ray_magics.settings.typed_text import split_list
 
 SPARK_REFUSAL = "This kernel runs Ray sessions; for Spark, use AWS's Glue PySpark kernel."
 _ARCHIVES = (".whl", ".zip", ".tar.gz", ".tgz", ".tar.bz2", ".egg")

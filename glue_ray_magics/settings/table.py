@@ -8,7 +8,7 @@ from enum import Enum, auto
 from typing import Any
 
 from glue_ray_magics.link.spec import TIMEOUT_MINUTES
-from glue_ray_magics.session import value_parsers as kinds
+from glue_ray_magics.settings import value_parsers as kinds
 
 
 class Form(Enum):

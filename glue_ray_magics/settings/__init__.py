@@ -1,0 +1,1 @@
+"""The one table of settings, its parsers, and where each value came from."""
