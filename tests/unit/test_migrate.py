@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from glue_ray_magics import migrate
-from glue_ray_magics.migrate_checks import CellChecker
+from glue_ray_magics.cli import migrate
+from glue_ray_magics.cli.migrate_checks import CellChecker
 
 GLUE_METADATA = {
     "kernelspec": {"display_name": "Glue PySpark", "language": "python", "name": "glue_pyspark"},
@@ -186,5 +186,5 @@ def test_names_carry_over_between_cells():
 
 
 def test_ray_is_not_imported():
-    code = "import sys, glue_ray_magics.migrate; print('ray' in sys.modules)"
+    code = "import sys, glue_ray_magics.cli.migrate; print('ray' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"

@@ -1,4 +1,4 @@
-"""The `glue-ray` command."""
+"""The subcommands of `glue-ray`, and their arguments."""
 
 from __future__ import annotations
 
@@ -8,8 +8,9 @@ import sys
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
 
-from glue_ray_magics import __version__, kernelspec, migrate
+from glue_ray_magics import __version__
 from glue_ray_magics.backends import backend_for
+from glue_ray_magics.cli import kernelspec, migrate
 from glue_ray_magics.link.errors import GlueRayError, describe_error
 from glue_ray_magics.session.backend import Backend
 from glue_ray_magics.session.listing import HEADINGS, listing_rows, text_table
@@ -100,7 +101,3 @@ def _doctor(options: argparse.Namespace) -> int:
     rows = [("ok" if each.ok else "FIX", each.check, each.detail) for each in findings]
     _print(options, [asdict(each) for each in findings], text_table(rows))
     return 0 if all(each.ok for each in findings) else 1
-
-
-if __name__ == "__main__":
-    sys.exit(main())

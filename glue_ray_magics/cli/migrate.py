@@ -12,8 +12,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from glue_ray_magics.cli.migrate_checks import CellChecker
 from glue_ray_magics.link.errors import GlueRayError
-from glue_ray_magics.migrate_checks import CellChecker
 
 _KERNELSPEC = {"display_name": "Glue Ray", "language": "python", "name": "glue_ray"}
 

@@ -1,0 +1,5 @@
+"""The `glue-ray` command."""
+
+from glue_ray_magics.cli.commands import main
+
+__all__ = ["main"]
