@@ -14,9 +14,9 @@ from IPython.core.inputtransformer2 import TransformerManager
 
 from glue_ray_magics.legacy import names
 from glue_ray_magics.link.errors import GlueRayError
-from glue_ray_magics.notebook import reference
-from glue_ray_magics.notebook.cell_reader import Code, MagicCall, read_cell
-from glue_ray_magics.notebook.setting_magics import refuse_unknown, setting_magics
+from glue_ray_magics.notebook.cells.cell_reader import Code, MagicCall, read_cell
+from glue_ray_magics.notebook.magics import reference
+from glue_ray_magics.notebook.magics.setting_magics import refuse_unknown, setting_magics
 from glue_ray_magics.settings.settings import Settings
 
 _PYTHON_CELL_MAGIC = re.compile(r"\A(\s*)%%(?:time|timeit|capture|prun|distributed)\b.*")

@@ -1,4 +1,4 @@
-"""The session's end of `%working_dir` and `%extra_py_files`: see notebook/working_dir.py.
+"""The session's end of `%working_dir` and `%extra_py_files`: see notebook/files/working_dir.py.
 
 There are two areas. "working_dir" is where cells and workers run, and "modules" is only imported
 from. Workers get a change through their runtime env, which makes Ray start new ones.

@@ -17,9 +17,9 @@ from glue_ray_magics.link.errors import (
     SettingError,
 )
 from glue_ray_magics.link.messages import Message
+from glue_ray_magics.notebook.files.working_dir import SessionFiles
 from glue_ray_magics.notebook.relay import Relay
 from glue_ray_magics.notebook.start_display import StartDisplay, summary
-from glue_ray_magics.notebook.working_dir import SessionFiles
 from glue_ray_magics.session.backend import Backend
 from glue_ray_magics.session.session import Session, find_session
 from glue_ray_magics.session.states import State

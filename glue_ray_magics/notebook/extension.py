@@ -13,15 +13,15 @@ from traitlets import Bool
 from traitlets.config import Configurable
 
 from glue_ray_magics.link.errors import NotSupportedError, SettingError
-from glue_ray_magics.notebook.cell_reader import Code, MagicCall, Where, read_cell
+from glue_ray_magics.notebook.cells.cell_reader import Code, MagicCall, Where, read_cell
+from glue_ray_magics.notebook.cells.router import Router
+from glue_ray_magics.notebook.cells.shell_requests import ShellRequests
 from glue_ray_magics.notebook.controller import Controller
 from glue_ray_magics.notebook.kernel_hooks import KernelHooks, settled
+from glue_ray_magics.notebook.magics.session_magics import SessionMagics, session_only
+from glue_ray_magics.notebook.magics.setting_magics import setting_magics
+from glue_ray_magics.notebook.magics.transfer_magics import transfer_magics
 from glue_ray_magics.notebook.relay import Relay
-from glue_ray_magics.notebook.router import Router
-from glue_ray_magics.notebook.session_magics import SessionMagics, session_only
-from glue_ray_magics.notebook.setting_magics import setting_magics
-from glue_ray_magics.notebook.shell_requests import ShellRequests
-from glue_ray_magics.notebook.transfer_magics import transfer_magics
 
 _SESSION_MAGICS = ("%%distributed", "%stacks", "%matplot", "%plotly")
 _LAST_REPLY_SECONDS = 1.0

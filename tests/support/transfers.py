@@ -20,7 +20,7 @@ class Host:
     """The notebook's end. Its magics are its attributes."""
 
     def __init__(self, session):
-        from glue_ray_magics.notebook.transfer_magics import transfer_magics
+        from glue_ray_magics.notebook.magics.transfer_magics import transfer_magics
 
         self.namespace = {}
         self.session = session

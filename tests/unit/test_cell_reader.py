@@ -7,8 +7,8 @@ from IPython.core.inputtransformer2 import TransformerManager
 from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
-from glue_ray_magics.notebook import reference
-from glue_ray_magics.notebook.cell_reader import Code, MagicCall, Where, read_cell
+from glue_ray_magics.notebook.cells.cell_reader import Code, MagicCall, Where, read_cell
+from glue_ray_magics.notebook.magics import reference
 
 ON_THE_SESSION = {"distributed", "stacks", "pip", "matplot", "plotly"}
 LABELS = [label for name, label in reference.labels().items() if name not in ON_THE_SESSION]

@@ -8,10 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from glue_ray_magics.link.errors import ClusterError, SettingError
-from glue_ray_magics.notebook import reference
-from glue_ray_magics.notebook.cell_reader import read_cell, split_arguments
-from glue_ray_magics.notebook.literal_body import read_literal
-from glue_ray_magics.notebook.setting_magics import refuse_unknown, setting_magics
+from glue_ray_magics.notebook.cells.cell_reader import read_cell, split_arguments
+from glue_ray_magics.notebook.magics import reference
+from glue_ray_magics.notebook.magics.literal_body import read_literal
+from glue_ray_magics.notebook.magics.setting_magics import refuse_unknown, setting_magics
 from glue_ray_magics.settings.settings import Settings
 from glue_ray_magics.settings.table import SETTINGS
 
@@ -274,7 +274,7 @@ def test_help_lists_every_magic(notebook):
 
 def test_the_reference_page_is_current():
     assert reference.PAGE.read_text(encoding="utf-8") == reference.page(), (
-        "run: python -m glue_ray_magics.notebook.reference"
+        "run: python -m glue_ray_magics.notebook.magics.reference"
     )
 
 

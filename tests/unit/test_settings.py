@@ -188,8 +188,8 @@ def test_a_list_survives_any_way_of_writing_it(items, quoting, comma, frame):
 
 def test_the_modules_that_load_at_kernel_start_import_nothing_heavy():
     code = (
-        "import sys, glue_ray_magics.notebook.setting_magics, glue_ray_magics.backends.aws, "
-        "glue_ray_magics.notebook.cell_reader\n"
+        "import sys, glue_ray_magics.notebook.magics.setting_magics, glue_ray_magics.backends.aws, "
+        "glue_ray_magics.notebook.cells.cell_reader\n"
         "print(*{'boto3', 'botocore', 'packaging', 'yaml', 'ray'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == []

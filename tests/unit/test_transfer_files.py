@@ -8,7 +8,7 @@ from IPython import display
 
 from glue_ray_magics.link.calls import Answer
 from glue_ray_magics.link.errors import SessionLostError, SettingError, TransferError
-from glue_ray_magics.notebook import transfer_progress
+from glue_ray_magics.notebook.files import transfer_progress
 from glue_ray_magics.transfer import chunks
 from tests.support.transfers import Host, NearSession
 

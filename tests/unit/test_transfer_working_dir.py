@@ -16,9 +16,9 @@ from glue_ray_magics.cluster import session_folders
 from glue_ray_magics.cluster.folder_copies import remove_unchanged_copies
 from glue_ray_magics.cluster.variable_names import WORKING_DIR
 from glue_ray_magics.link.errors import SessionLostError, TransferError
-from glue_ray_magics.notebook import file_sets
-from glue_ray_magics.notebook.folder_scan import scan_folder
-from glue_ray_magics.notebook.working_dir import SessionFiles
+from glue_ray_magics.notebook.files import file_sets
+from glue_ray_magics.notebook.files.folder_scan import scan_folder
+from glue_ray_magics.notebook.files.working_dir import SessionFiles
 from glue_ray_magics.settings.settings import Settings
 from tests.support.transfers import NearSession
 

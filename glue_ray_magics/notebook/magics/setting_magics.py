@@ -8,10 +8,10 @@ from typing import Any, NoReturn, Protocol
 
 from glue_ray_magics.common.redact import redact_value
 from glue_ray_magics.link.errors import SettingError
-from glue_ray_magics.notebook import reference
-from glue_ray_magics.notebook.literal_body import read_literal
-from glue_ray_magics.notebook.magic_arguments import expand, fill
-from glue_ray_magics.notebook.magic_names import SPARK_MAGICS, closest
+from glue_ray_magics.notebook.magics import reference
+from glue_ray_magics.notebook.magics.arguments import expand, fill
+from glue_ray_magics.notebook.magics.literal_body import read_literal
+from glue_ray_magics.notebook.magics.spelling import SPARK_MAGICS, closest
 from glue_ray_magics.settings.settings import Settings, refusal_of, setting_for_key
 from glue_ray_magics.settings.table import SETTINGS, Form, Setting
 from glue_ray_magics.settings.typed_text import drop_comment, straighten

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Union
 
-from glue_ray_magics.notebook.literal_cells import only_sets_values
-from glue_ray_magics.notebook.magic_arguments import expand, split_arguments
-from glue_ray_magics.notebook.magic_names import SPARK_MAGICS, closest
+from glue_ray_magics.notebook.cells.literal_cells import only_sets_values
+from glue_ray_magics.notebook.magics.arguments import expand, split_arguments
+from glue_ray_magics.notebook.magics.spelling import SPARK_MAGICS, closest
 from glue_ray_magics.session.python_lines import is_blank, statements
 from glue_ray_magics.settings.typed_text import drop_comment
 

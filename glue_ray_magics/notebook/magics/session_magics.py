@@ -8,9 +8,9 @@ from IPython.display import display
 
 from glue_ray_magics.backends import backend_for
 from glue_ray_magics.link.errors import NoSessionError, NotSupportedError, SettingError
-from glue_ray_magics.notebook.cell_reader import expand
+from glue_ray_magics.notebook.cells.cell_reader import expand
+from glue_ray_magics.notebook.cells.router import RemoteFailure
 from glue_ray_magics.notebook.controller import Controller
-from glue_ray_magics.notebook.router import RemoteFailure
 from glue_ray_magics.notebook.status_card import sessions_table, status_card
 from glue_ray_magics.session.session import Session, find_session
 

@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING
 from glue_ray_magics.backends.s3_files import download_object
 from glue_ray_magics.common.redact import redact
 from glue_ray_magics.link.errors import TransferError
-from glue_ray_magics.notebook.folder_scan import scan_folder
+from glue_ray_magics.notebook.files.folder_scan import scan_folder
 from glue_ray_magics.transfer.chunks import Memory, Readable, format_size
 from glue_ray_magics.transfer.file_trees import Entry, FileToRead, file_errors, is_safe_name
 

@@ -1,4 +1,4 @@
-"""`%help` and docs/magics.md. `python -m glue_ray_magics.notebook.reference` writes the page."""
+"""`%help` and docs/magics.md. `python -m glue_ray_magics.notebook.magics.reference` writes the page."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from pathlib import Path
 from glue_ray_magics.settings.settings import shown
 from glue_ray_magics.settings.table import SETTINGS, Form, Scope, Setting
 
-PAGE = Path(__file__).parents[2] / "docs" / "magics.md"
+PAGE = Path(__file__).parents[3] / "docs" / "magics.md"
 
 _Row = tuple[str, str]  # usage, description
 
@@ -116,7 +116,7 @@ def help_bundle(name: str = "") -> dict[str, str]:
 def page() -> str:
     blocks = [
         "# Magics",
-        "<!-- Written by `python -m glue_ray_magics.notebook.reference`; edit that module. -->",
+        "<!-- Written by `python -m glue_ray_magics.notebook.magics.reference`; edit that module. -->",
     ]
     for title, rows in _sections().items():
         blocks += [f"## {title}", _usage_table(rows)]

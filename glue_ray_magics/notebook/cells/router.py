@@ -18,11 +18,11 @@ from IPython.utils.capture import capture_output
 
 from glue_ray_magics.common.redact import redact
 from glue_ray_magics.link.errors import GlueRayError, SessionLostError, error_content
-from glue_ray_magics.notebook.cell_reader import Code, MagicCall, Part, Where, read_cell
+from glue_ray_magics.notebook.cells.cell_reader import Code, MagicCall, Part, Where, read_cell
 from glue_ray_magics.notebook.controller import Controller
 from glue_ray_magics.notebook.kernel_hooks import KernelHooks, settled
+from glue_ray_magics.notebook.magics.setting_magics import refuse_unknown
 from glue_ray_magics.notebook.relay import Relay
-from glue_ray_magics.notebook.setting_magics import refuse_unknown
 from glue_ray_magics.session.session import Session
 
 Reply = dict[str, Any]

@@ -12,9 +12,9 @@ from typing import Any, Protocol
 from glue_ray_magics.common.redact import redact
 from glue_ray_magics.link.calls import Caller
 from glue_ray_magics.link.errors import SettingError
-from glue_ray_magics.notebook.cell_reader import split_arguments
-from glue_ray_magics.notebook.transfer_client import Transfer
-from glue_ray_magics.notebook.transfer_progress import Progress
+from glue_ray_magics.notebook.cells.cell_reader import split_arguments
+from glue_ray_magics.notebook.files.transfer_client import Transfer
+from glue_ray_magics.notebook.files.transfer_progress import Progress
 from glue_ray_magics.transfer.chunks import format_size
 
 _HERE = "in the notebook's own kernel"

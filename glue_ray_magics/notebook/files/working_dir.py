@@ -13,7 +13,7 @@ from glue_ray_magics.link.calls import Caller
 from glue_ray_magics.link.errors import TransferError
 
 if TYPE_CHECKING:
-    from glue_ray_magics.notebook.file_sets import File, FileSet, FileSources
+    from glue_ray_magics.notebook.files.file_sets import File, FileSet, FileSources
     from glue_ray_magics.settings.settings import Settings
 
 _MODULE_SUFFIXES = (".py", ".so")
@@ -37,7 +37,7 @@ class SessionFiles:
         folder, archive = self._settings["working_dir"], self._settings["working_dir_archive"]
         if not (modules or folder or archive or self._sent):
             return []
-        from glue_ray_magics.notebook.file_sets import folder_files, within_limits
+        from glue_ray_magics.notebook.files.file_sets import folder_files, within_limits
 
         with _named_by("%extra_py_files or --s3-py-modules"):
             files = self._sources.modules(modules) if modules else None
@@ -66,12 +66,12 @@ class SessionFiles:
 
     @functools.cached_property
     def _sources(self) -> FileSources:
-        from glue_ray_magics.notebook.file_sets import FileSources
+        from glue_ray_magics.notebook.files.file_sets import FileSources
 
         return FileSources(self._settings)
 
     def _use_in_place(self, folder: str, modules: FileSet) -> list[str]:
-        from glue_ray_magics.notebook.transfer_client import Transfer
+        from glue_ray_magics.notebook.files.transfer_client import Transfer
         from glue_ray_magics.transfer.chunks import Source
 
         before = self._sent["working_dir"] if folder == self._in_place else None
@@ -86,8 +86,8 @@ class SessionFiles:
 
     def _send(self, area: str, files: FileSet | None) -> list[str]:
         """None gives the area up."""
-        from glue_ray_magics.notebook.transfer_client import Transfer
-        from glue_ray_magics.notebook.transfer_progress import Progress
+        from glue_ray_magics.notebook.files.transfer_client import Transfer
+        from glue_ray_magics.notebook.files.transfer_progress import Progress
         from glue_ray_magics.transfer.chunks import Source
         from glue_ray_magics.transfer.file_trees import Entry
 

@@ -1,0 +1,1 @@
+"""Notebook kernel: reading a cell, and sending each part to where it runs."""

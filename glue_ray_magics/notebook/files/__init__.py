@@ -1,0 +1,1 @@
+"""Notebook kernel: its end of transfers and of the working folder."""

@@ -1,0 +1,1 @@
+"""Notebook kernel: our magics, their arguments and their help."""
