@@ -1,6 +1,6 @@
 """The notebook's end of the link to an agent: it reconnects, resumes and sends again.
 
-The frames are listed in cluster/attachments.py.
+The frames are listed in cluster/agent/attachments.py.
 """
 
 from __future__ import annotations

@@ -10,8 +10,8 @@ from types import SimpleNamespace
 import pytest
 
 from glue_ray_magics.backends.agent_link import AgentLink
-from glue_ray_magics.cluster.attachments import Attachments
-from glue_ray_magics.cluster.message_log import MessageLog
+from glue_ray_magics.cluster.agent.attachments import Attachments
+from glue_ray_magics.cluster.agent.message_log import MessageLog
 from glue_ray_magics.link.calls import Answer
 from glue_ray_magics.link.connection import SocketConnection
 from glue_ray_magics.link.errors import SessionLostError, TransferError

@@ -2,10 +2,10 @@
 
 import pytest
 
+from glue_ray_magics.cluster.agent.lifetime import Lifetime
+from glue_ray_magics.cluster.agent.open_requests import OpenRequests
+from glue_ray_magics.cluster.agent.stream_batcher import StreamBatcher
 from glue_ray_magics.cluster.chatter import is_chatter
-from glue_ray_magics.cluster.lifetime import Lifetime
-from glue_ray_magics.cluster.open_requests import OpenRequests
-from glue_ray_magics.cluster.stream_batcher import StreamBatcher
 from glue_ray_magics.common import session_log
 from glue_ray_magics.link.messages import Message
 from glue_ray_magics.link.spec import SessionSpec

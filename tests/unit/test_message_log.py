@@ -4,7 +4,7 @@ from pathlib import Path
 from hypothesis import given
 from hypothesis import strategies as st
 
-from glue_ray_magics.cluster.message_log import MessageLog, number_of
+from glue_ray_magics.cluster.agent.message_log import MessageLog, number_of
 from glue_ray_magics.link.frames import Frame
 
 

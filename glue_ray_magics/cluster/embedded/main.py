@@ -18,7 +18,7 @@ from pathlib import Path
 
 import psutil
 
-from glue_ray_magics.cluster.agent import Agent
+from glue_ray_magics.cluster.agent.agent import Agent
 from glue_ray_magics.cluster.embedded.leftovers import clear_away, mark_failed, sweep
 from glue_ray_magics.cluster.embedded.site import EmbeddedSite
 from glue_ray_magics.common.local_sessions import LOCK_FILE, MARKER, Record

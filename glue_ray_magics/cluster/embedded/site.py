@@ -17,13 +17,13 @@ from typing import Any
 
 import psutil
 
+from glue_ray_magics.cluster.agent.site import Ending, KernelPlan
+from glue_ray_magics.cluster.agent.variables import session_variables
 from glue_ray_magics.cluster.embedded.leftovers import clear_away
 from glue_ray_magics.cluster.embedded.machine import measure_machine
 from glue_ray_magics.cluster.embedded.plan import plan_cluster
 from glue_ray_magics.cluster.environment import build_environment
-from glue_ray_magics.cluster.site import Ending, KernelPlan
 from glue_ray_magics.cluster.variable_names import NODE_RESOURCES, WORKER_LOGS
-from glue_ray_magics.cluster.variables import session_variables
 from glue_ray_magics.common.local_sessions import AGENT_SOCKET, PLACE, Record
 from glue_ray_magics.common.session_log import SessionLog
 from glue_ray_magics.link.calls import Answer, Handler

@@ -32,12 +32,12 @@ def rays_python() -> str | None:
 
 
 def run(session_id: str) -> int:
-    from glue_ray_magics.cluster.agent import Agent
+    from glue_ray_magics.cluster.agent.agent import Agent
+    from glue_ray_magics.cluster.agent.site import Ending
     from glue_ray_magics.cluster.job.door import sweep
     from glue_ray_magics.cluster.job.places import Places
     from glue_ray_magics.cluster.job.ray_private import Store
     from glue_ray_magics.cluster.job.site import JobSite
-    from glue_ray_magics.cluster.site import Ending
 
     # Stopping a job signals all of its processes, the agent among them.
     for number in _ENDING_SIGNALS:

@@ -13,6 +13,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from glue_ray_magics.cluster.agent.site import Ending, KernelPlan
+from glue_ray_magics.cluster.agent.variables import session_variables
 from glue_ray_magics.cluster.environment import Environment
 from glue_ray_magics.cluster.environment.inventory import Inventory
 from glue_ray_magics.cluster.job.door import Door
@@ -21,8 +23,6 @@ from glue_ray_magics.cluster.job.node_folder import GCS_ADDRESS, PREFIX, STEPS_N
 from glue_ray_magics.cluster.job.places import Places
 from glue_ray_magics.cluster.job.ray_private import Store
 from glue_ray_magics.cluster.job.recipe import Recipe, Shelf, is_secret
-from glue_ray_magics.cluster.site import Ending, KernelPlan
-from glue_ray_magics.cluster.variables import session_variables
 from glue_ray_magics.link.calls import Answer, Handler
 from glue_ray_magics.link.connection import Connection
 from glue_ray_magics.link.dashboard.wire import package_uri, version_of

@@ -14,10 +14,10 @@ from dataclasses import asdict
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from glue_ray_magics.cluster.attachments import Attachments, in_background
-from glue_ray_magics.cluster.lifetime import Lifetime
-from glue_ray_magics.cluster.message_log import MessageLog
-from glue_ray_magics.cluster.site import Ending, Site
+from glue_ray_magics.cluster.agent.attachments import Attachments, in_background
+from glue_ray_magics.cluster.agent.lifetime import Lifetime
+from glue_ray_magics.cluster.agent.message_log import MessageLog
+from glue_ray_magics.cluster.agent.site import Ending, Site
 from glue_ray_magics.common.session_log import SessionLog, SessionLogHandler
 from glue_ray_magics.link.calls import KERNEL_SOCKET, Answer, Handler, call_socket
 from glue_ray_magics.link.errors import (
@@ -31,7 +31,7 @@ from glue_ray_magics.link.messages import Message
 from glue_ray_magics.link.spec import SessionInfo, SessionSpec
 
 if TYPE_CHECKING:
-    from glue_ray_magics.cluster.kernel_relay import KernelRelay
+    from glue_ray_magics.cluster.agent.kernel_relay import KernelRelay
 
 _log = logging.getLogger(__name__)
 
@@ -110,7 +110,7 @@ class Agent:
     def _start(self, spec: SessionSpec) -> None:
         try:
             plan = self._site.prepare(spec, self._report, self._cancelled)
-            from glue_ray_magics.cluster.kernel_relay import KernelRelay
+            from glue_ray_magics.cluster.agent.kernel_relay import KernelRelay
 
             if self._cancelled.is_set():
                 return

@@ -8,7 +8,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 
-from glue_ray_magics.cluster.site import Ending
+from glue_ray_magics.cluster.agent.site import Ending
 from glue_ray_magics.link.spec import IDLE_MINUTES, KEPT_IDLE_MINUTES, SessionSpec
 
 

@@ -21,12 +21,12 @@ from typing import Any
 
 import zmq
 
-from glue_ray_magics.cluster.kernel_process import KernelProcess
-from glue_ray_magics.cluster.message_log import MessageLog
-from glue_ray_magics.cluster.native_output import NativeOutput
-from glue_ray_magics.cluster.open_requests import OpenRequests
-from glue_ray_magics.cluster.site import Ending, KernelPlan, Site
-from glue_ray_magics.cluster.stream_batcher import StreamBatcher
+from glue_ray_magics.cluster.agent.kernel_process import KernelProcess
+from glue_ray_magics.cluster.agent.message_log import MessageLog
+from glue_ray_magics.cluster.agent.native_output import NativeOutput
+from glue_ray_magics.cluster.agent.open_requests import OpenRequests
+from glue_ray_magics.cluster.agent.site import Ending, KernelPlan, Site
+from glue_ray_magics.cluster.agent.stream_batcher import StreamBatcher
 from glue_ray_magics.common.session_log import SessionLog
 from glue_ray_magics.link.errors import SessionStartError, error_content
 from glue_ray_magics.link.frames import Frame

@@ -13,7 +13,7 @@ from typing import Any
 import psutil
 import zmq
 
-from glue_ray_magics.cluster.site import KernelPlan
+from glue_ray_magics.cluster.agent.site import KernelPlan
 from glue_ray_magics.link.messages import Message, pack
 
 # The kernel turns this into whatever SIGINT means at that moment; Ray takes SIGINT itself over.

@@ -18,7 +18,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from glue_ray_magics.cluster.message_log import MessageLog, number_of
+from glue_ray_magics.cluster.agent.message_log import MessageLog, number_of
 from glue_ray_magics.link.calls import Handler, answer_call
 from glue_ray_magics.link.connection import Connection
 from glue_ray_magics.link.frames import Frame, LinkBroken

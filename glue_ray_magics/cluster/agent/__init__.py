@@ -1,0 +1,1 @@
+"""Agent: the process on the head node that owns a session and keeps its message log."""
