@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from glue_ray_magics.cluster.job.ray_private import TRAINER_BASES
+from glue_ray_magics.cluster.nodes.ray_private import TRAINER_BASES
 from tests.jobs.cells import glue_ray, numbered_lines, on_each_node, session_id, stopping_notebook
 from tests.jobs.certificates import make_certificate
 from tests.jobs.cluster import free_port, stock_cluster

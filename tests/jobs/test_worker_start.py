@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from glue_ray_magics.backends.jobs.source import source_archive
-from glue_ray_magics.cluster.job.node_folder import PREFIX, STEPS_NEEDED, NodeFolder
+from glue_ray_magics.cluster.nodes.node_folder import PREFIX, STEPS_NEEDED, NodeFolder
 
 LOOK = """
 import json, os, sys

@@ -255,7 +255,7 @@ def test_workers_prefer_the_working_folder_to_the_notebooks(tmp_path):
     write(tmp_path, {"project/kit.py": "A = 1", "project/json/rows": "", "kit.py": "A = 2"})
     code = f"""if True:
         import sys
-        from glue_ray_magics.cluster.worker_folder import enter_working_dir
+        from glue_ray_magics.cluster.nodes.worker_folder import enter_working_dir
         enter_working_dir()
         sys.path.insert(0, {str(tmp_path)!r})
         import json, kit

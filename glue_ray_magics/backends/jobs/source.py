@@ -9,7 +9,7 @@ from pathlib import Path
 _PACKAGE = Path(__file__).parents[2]
 _PARTS = ("common", "link", "keras_state", "transfer", "cluster", "train", "legacy")
 # Python imports this name as it starts: the one way into a worker that every Ray offers.
-_SITE_HOOK = "from glue_ray_magics.cluster.job.worker_start import start\n\nstart(__file__)\n"
+_SITE_HOOK = "from glue_ray_magics.cluster.nodes.worker_start import start\n\nstart(__file__)\n"
 
 
 def source_archive() -> bytes:

@@ -94,7 +94,7 @@ class EmbeddedSite:
             variables=os.environ,
             report=report,
             cancelled=cancelled,
-            startup_module="glue_ray_magics.cluster.process_setup",
+            startup_module="glue_ray_magics.cluster.nodes.process_setup",
             timeout=60 * spec.install_timeout,
         )
         self._plan.notes += environment.notes

@@ -36,8 +36,8 @@ def run(session_id: str) -> int:
     from glue_ray_magics.cluster.agent.site import Ending
     from glue_ray_magics.cluster.job.door import sweep
     from glue_ray_magics.cluster.job.places import Places
-    from glue_ray_magics.cluster.job.ray_private import Store
     from glue_ray_magics.cluster.job.site import JobSite
+    from glue_ray_magics.cluster.nodes.ray_private import Store
 
     # Stopping a job signals all of its processes, the agent among them.
     for number in _ENDING_SIGNALS:

@@ -15,7 +15,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from glue_ray_magics.cluster.job.nodes import bring_packages, other_nodes
+from glue_ray_magics.cluster.nodes.other_nodes import bring_packages, other_nodes
 from glue_ray_magics.link.errors import SessionStartError, describe_error, rebuild_error
 
 _NODE_WAIT_SECONDS = 10

@@ -9,10 +9,10 @@ import ray
 
 from glue_ray_magics.cluster import pip_magic
 from glue_ray_magics.cluster.job import storage_warning
-from glue_ray_magics.cluster.job.node_folder import STEPS_NEEDED
-from glue_ray_magics.cluster.job.nodes import bring_packages
-from glue_ray_magics.cluster.job.ray_private import Store
-from glue_ray_magics.cluster.job.recipe import Shelf
+from glue_ray_magics.cluster.nodes.node_folder import STEPS_NEEDED
+from glue_ray_magics.cluster.nodes.other_nodes import bring_packages
+from glue_ray_magics.cluster.nodes.ray_private import Store
+from glue_ray_magics.cluster.nodes.recipe import Shelf
 from glue_ray_magics.cluster.ray_connection import extend_runtime_env
 from glue_ray_magics.link.dashboard.wire import Names
 from glue_ray_magics.link.spec import SessionSpec

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from glue_ray_magics.cluster.agent.site import Ending
 from glue_ray_magics.cluster.folder_copies import remove_unchanged_copies
-from glue_ray_magics.cluster.job.node_folder import NodeFolder
+from glue_ray_magics.cluster.nodes.node_folder import NodeFolder
 from glue_ray_magics.common.redact import redact
 from glue_ray_magics.common.session_log import SessionLog
 from glue_ray_magics.link.dashboard.wire import ENDING_MARK, Names

@@ -19,10 +19,10 @@ from glue_ray_magics.cluster.environment import Environment
 from glue_ray_magics.cluster.environment.inventory import Inventory
 from glue_ray_magics.cluster.job.door import Door
 from glue_ray_magics.cluster.job.holder import Holder
-from glue_ray_magics.cluster.job.node_folder import GCS_ADDRESS, PREFIX, STEPS_NEEDED
 from glue_ray_magics.cluster.job.places import Places
-from glue_ray_magics.cluster.job.ray_private import Store
-from glue_ray_magics.cluster.job.recipe import Recipe, Shelf, is_secret
+from glue_ray_magics.cluster.nodes.node_folder import GCS_ADDRESS, PREFIX, STEPS_NEEDED
+from glue_ray_magics.cluster.nodes.ray_private import Store
+from glue_ray_magics.cluster.nodes.recipe import Recipe, Shelf, is_secret
 from glue_ray_magics.link.calls import Answer, Handler
 from glue_ray_magics.link.connection import Connection
 from glue_ray_magics.link.dashboard.wire import package_uri, version_of

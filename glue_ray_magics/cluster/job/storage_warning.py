@@ -13,8 +13,8 @@ import tempfile
 from types import ModuleType
 from typing import Any
 
-from glue_ray_magics.cluster.job.nodes import ask_nodes, other_nodes
-from glue_ray_magics.cluster.job.ray_private import TRAINER_BASES
+from glue_ray_magics.cluster.nodes.other_nodes import ask_nodes, other_nodes
+from glue_ray_magics.cluster.nodes.ray_private import TRAINER_BASES
 from glue_ray_magics.common.after_import import after_import
 from glue_ray_magics.link.dashboard.wire import version_of
 

@@ -17,7 +17,7 @@ import sys
 import time
 from typing import Any
 
-from glue_ray_magics.cluster.job.node_folder import GCS_ADDRESS, PREFIX, STEPS_NEEDED, NodeFolder
+from glue_ray_magics.cluster.nodes.node_folder import GCS_ADDRESS, PREFIX, STEPS_NEEDED, NodeFolder
 
 _KEEPER_STARTS = 3
 
@@ -64,7 +64,7 @@ def _join_session(prefix: str, steps: int) -> None:
     position = next(installed, len(sys.path)) if ours_first else len(sys.path)
     sys.path[position:position] = [path for path in paths if path not in sys.path]
     site.addsitedir(paths[0])
-    importlib.import_module("glue_ray_magics.cluster.process_setup")
+    importlib.import_module("glue_ray_magics.cluster.nodes.process_setup")
 
 
 def _start_keeper(folder: NodeFolder, prefix: str) -> bool:
@@ -76,7 +76,7 @@ def _start_keeper(folder: NodeFolder, prefix: str) -> bool:
             return False
         import subprocess
 
-        keeper = [sys.executable, "-m", "glue_ray_magics.cluster.job.keeper"]
+        keeper = [sys.executable, "-m", "glue_ray_magics.cluster.nodes.keeper"]
         # By way of a shell that exits, because Ray ends a worker's children with the worker.
         subprocess.run(
             ["/bin/sh", "-c", '"$@" &', "sh", *keeper, prefix, os.environ[GCS_ADDRESS]],

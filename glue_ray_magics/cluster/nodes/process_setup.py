@@ -13,7 +13,7 @@ def setup() -> None:
     import faulthandler
     import signal
 
-    from glue_ray_magics.cluster.worker_folder import enter_working_dir
+    from glue_ray_magics.cluster.nodes.worker_folder import enter_working_dir
 
     _offer_old_names()
     enter_working_dir()

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from glue_ray_magics.cluster.job.node_folder import STEPS_NEEDED
-from glue_ray_magics.cluster.job.worker_start import wait_for_steps
+from glue_ray_magics.cluster.nodes.node_folder import STEPS_NEEDED
+from glue_ray_magics.cluster.nodes.worker_start import wait_for_steps
 from glue_ray_magics.link.errors import PackageError
 
 

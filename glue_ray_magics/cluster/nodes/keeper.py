@@ -16,9 +16,9 @@ import threading
 import time
 from typing import Any
 
-from glue_ray_magics.cluster.job.node_folder import NodeFolder
-from glue_ray_magics.cluster.job.ray_private import Store
-from glue_ray_magics.cluster.job.recipe import Recipe, Shelf
+from glue_ray_magics.cluster.nodes.node_folder import NodeFolder
+from glue_ray_magics.cluster.nodes.ray_private import Store
+from glue_ray_magics.cluster.nodes.recipe import Recipe, Shelf
 from glue_ray_magics.common.redact import redact
 from glue_ray_magics.link.dashboard.wire import Names
 from glue_ray_magics.link.errors import PackageError

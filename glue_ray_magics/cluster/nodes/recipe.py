@@ -14,8 +14,8 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from glue_ray_magics.cluster.environment import Environment, build_environment
-from glue_ray_magics.cluster.job.node_folder import NodeFolder
-from glue_ray_magics.cluster.job.ray_private import Store
+from glue_ray_magics.cluster.nodes.node_folder import NodeFolder
+from glue_ray_magics.cluster.nodes.ray_private import Store
 from glue_ray_magics.common.redact import redact_value
 from glue_ray_magics.link.dashboard.wire import Names
 from glue_ray_magics.transfer.package_files import fetch_file
@@ -78,7 +78,7 @@ class Shelf:
             variables=recipe.variables,
             report=report,
             cancelled=cancelled,
-            startup_module="glue_ray_magics.cluster.process_setup",
+            startup_module="glue_ray_magics.cluster.nodes.process_setup",
             timeout=recipe.seconds,
         )
         folder.update(
