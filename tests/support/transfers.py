@@ -8,7 +8,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import glue_ray_magics
-from glue_ray_magics.cluster import transfer_service
+from glue_ray_magics.cluster.kernel.transfers import transfer_service
 from glue_ray_magics.link.calls import Answer, answer_call, call_frame, read_answer
 from glue_ray_magics.link.frames import LinkBroken, read_frame
 from tests.support.frames import decode_frame

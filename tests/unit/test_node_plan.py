@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from glue_ray_magics.cluster.demands import can_never_fit, describe
 from glue_ray_magics.cluster.embedded.machine import Machine, container_limits
 from glue_ray_magics.cluster.embedded.plan import GIB, plan_cluster
+from glue_ray_magics.cluster.kernel.demands import can_never_fit, describe
 from glue_ray_magics.link.errors import SessionStartError
 from glue_ray_magics.link.spec import SessionSpec
 

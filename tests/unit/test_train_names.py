@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from glue_ray_magics.cluster.distributed_magic import Options, parse_options
+from glue_ray_magics.cluster.kernel.distributed_magic import Options, parse_options
 from glue_ray_magics.link.errors import SettingError
 from glue_ray_magics.train.names import analyse
 

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from glue_ray_magics.cluster import open_transfers
+from glue_ray_magics.cluster.kernel.transfers import open_transfers
 from glue_ray_magics.link.errors import SessionLostError, SettingError, TransferError
 from glue_ray_magics.transfer import chunks, values
 from glue_ray_magics.transfer.chunks import Memory, Sink, Source

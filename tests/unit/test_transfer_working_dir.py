@@ -12,8 +12,8 @@ import boto3
 import pytest
 from moto import mock_aws
 
-from glue_ray_magics.cluster import session_folders
 from glue_ray_magics.cluster.folder_copies import remove_unchanged_copies
+from glue_ray_magics.cluster.kernel.transfers import session_folders
 from glue_ray_magics.cluster.variable_names import WORKING_DIR
 from glue_ray_magics.link.errors import SessionLostError, TransferError
 from glue_ray_magics.notebook.files import file_sets

@@ -75,7 +75,7 @@ class JobSite:
             **variables,
             **environment.variables,
             "GLUE_RAY_RUNTIME_ENV": json.dumps(runtime_env),
-            "GLUE_RAY_KERNEL_HOOK": "glue_ray_magics.cluster.job.kernel_hook:install",
+            "GLUE_RAY_KERNEL_HOOK": "glue_ray_magics.cluster.kernel.job_hook:install",
         }
         return KernelPlan(environment.python, kernel_variables, self._places.work)
 

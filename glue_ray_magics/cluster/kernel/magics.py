@@ -7,8 +7,8 @@ from typing import Any
 
 from IPython.display import display
 
+from glue_ray_magics.cluster.kernel.output.worker_output import WorkerOutput
 from glue_ray_magics.cluster.kernel.stacks import describe_busy_workers
-from glue_ray_magics.cluster.kernel.worker_output import WorkerOutput
 from glue_ray_magics.link.errors import SettingError
 
 

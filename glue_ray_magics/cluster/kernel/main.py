@@ -15,16 +15,20 @@ from ipykernel.kernelapp import IPKernelApp
 from traitlets.config import Config
 
 from glue_ray_magics import legacy
-from glue_ray_magics.cluster import (
-    chatter,
+from glue_ray_magics.cluster import chatter
+from glue_ray_magics.cluster.kernel import (
     distributed_magic,
+    keras_notice,
+    magics,
+    parent_watch,
     pip_magic,
     ray_connection,
-    transfer_service,
+    service,
+    usage,
 )
-from glue_ray_magics.cluster.kernel import keras_notice, magics, parent_watch, service, usage
+from glue_ray_magics.cluster.kernel.output.streams import CellStream
 from glue_ray_magics.cluster.kernel.session_kernel import SessionKernel
-from glue_ray_magics.cluster.kernel.streams import CellStream
+from glue_ray_magics.cluster.kernel.transfers import transfer_service
 from glue_ray_magics.common.session_log import SessionLog
 from glue_ray_magics.link.calls import KERNEL_SOCKET
 from glue_ray_magics.link.spec import SessionSpec

@@ -12,11 +12,11 @@ from typing import Any
 from ipykernel.ipkernel import IPythonKernel
 
 from glue_ray_magics.cluster.agent.open_requests import INTERRUPTIBLE
-from glue_ray_magics.cluster.kernel.cell_output import CellOutput
 from glue_ray_magics.cluster.kernel.interrupts import Interrupts
+from glue_ray_magics.cluster.kernel.output.cell_output import CellOutput
+from glue_ray_magics.cluster.kernel.output.worker_output import WorkerOutput
 from glue_ray_magics.cluster.kernel.ray_work import RayWork
 from glue_ray_magics.cluster.kernel.waits import WaitWatcher
-from glue_ray_magics.cluster.kernel.worker_output import WorkerOutput
 from glue_ray_magics.common.session_log import SessionLog
 from glue_ray_magics.link.errors import error_content, error_lines
 from glue_ray_magics.link.spec import SessionSpec

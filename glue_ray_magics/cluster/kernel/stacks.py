@@ -19,7 +19,7 @@ import psutil
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from glue_ray_magics.cluster.kernel.worker_output import WorkerOutput, label_of
+from glue_ray_magics.cluster.kernel.output.worker_output import WorkerOutput, label_of
 
 _THREAD_LINE = re.compile(r"(?:Current thread|Thread) 0x[0-9a-f]+ .*\(most recent call first\):")
 _FRAME_LINE = re.compile(r'  File "(.*)", line (\d+) in (.*)')

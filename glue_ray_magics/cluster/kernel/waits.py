@@ -17,8 +17,13 @@ from types import FrameType
 import ray
 
 from glue_ray_magics.cluster import ray_private
-from glue_ray_magics.cluster.demands import Resources, can_never_fit, describe, describe_resources
-from glue_ray_magics.cluster.kernel.cell_output import CellOutput
+from glue_ray_magics.cluster.kernel.demands import (
+    Resources,
+    can_never_fit,
+    describe,
+    describe_resources,
+)
+from glue_ray_magics.cluster.kernel.output.cell_output import CellOutput
 from glue_ray_magics.cluster.ray_private import Demand
 from glue_ray_magics.cluster.variable_names import NODE_RESOURCES
 from glue_ray_magics.link.errors import ResourceError

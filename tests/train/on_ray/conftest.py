@@ -91,7 +91,7 @@ def warm_shell(cluster):
     from IPython.core.interactiveshell import InteractiveShell
     from traitlets.config import Config
 
-    from glue_ray_magics.cluster import distributed_magic
+    from glue_ray_magics.cluster.kernel import distributed_magic
 
     main = sys.modules["__main__"]
     config = Config({"HistoryManager": {"enabled": False}})

@@ -12,12 +12,13 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from glue_ray_magics.cluster import ray_connection, ray_private
+from glue_ray_magics.cluster import ray_private
 from glue_ray_magics.cluster.chatter import MARK, is_chatter
-from glue_ray_magics.cluster.kernel.cell_output import CellOutput
-from glue_ray_magics.cluster.kernel.progress_board import ProgressBoard
-from glue_ray_magics.cluster.kernel.streams import CellStream
-from glue_ray_magics.cluster.kernel.worker_logs import WorkerLogs
+from glue_ray_magics.cluster.kernel import ray_connection
+from glue_ray_magics.cluster.kernel.output.cell_output import CellOutput
+from glue_ray_magics.cluster.kernel.output.progress_board import ProgressBoard
+from glue_ray_magics.cluster.kernel.output.streams import CellStream
+from glue_ray_magics.cluster.kernel.output.worker_logs import WorkerLogs
 from glue_ray_magics.cluster.variable_names import WORKER_LOGS
 from glue_ray_magics.common.session_log import SessionLog
 

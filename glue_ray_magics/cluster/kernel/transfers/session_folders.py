@@ -20,9 +20,9 @@ from typing import Any
 
 from glue_ray_magics.cluster.environment.indexes import BASE_PREFIX
 from glue_ray_magics.cluster.folder_copies import FolderCopies, forget_bytecode
-from glue_ray_magics.cluster.module_reload import imported_from, reload_changed
-from glue_ray_magics.cluster.open_transfers import Opening
-from glue_ray_magics.cluster.ray_packages import RayPackages
+from glue_ray_magics.cluster.kernel.transfers.module_reload import imported_from, reload_changed
+from glue_ray_magics.cluster.kernel.transfers.open_transfers import Opening
+from glue_ray_magics.cluster.kernel.transfers.ray_packages import RayPackages
 from glue_ray_magics.cluster.variable_names import WORKING_DIR
 from glue_ray_magics.link.errors import TransferError
 from glue_ray_magics.transfer.chunks import Sink
@@ -182,7 +182,7 @@ def _shared_folder(folder: Path | None) -> dict[str, Any]:
 def _tell_workers(changes: Callable[[], dict[str, Any]]) -> None:
     import ray
 
-    from glue_ray_magics.cluster.ray_connection import extend_runtime_env
+    from glue_ray_magics.cluster.kernel.ray_connection import extend_runtime_env
 
     # Storing a package needs Ray, and the cell that would reconnect comes after this.
     was_connected = ray.is_initialized()

@@ -84,7 +84,7 @@ def _take_effect(change: Change) -> None:
         )
     ray = sys.modules.get("ray")
     if (change.replaced or change.path_files) and ray and ray.is_initialized():
-        from glue_ray_magics.cluster.ray_connection import extend_runtime_env
+        from glue_ray_magics.cluster.kernel.ray_connection import extend_runtime_env
 
         # An idle worker finds a new package by itself, but keeps what it has imported and has
         # read its .pth files. Ray never gives it a task with another runtime environment.

@@ -7,7 +7,7 @@ import time
 import uuid
 from typing import Any
 
-from glue_ray_magics.cluster.kernel.cell_output import CellOutput
+from glue_ray_magics.cluster.kernel.output.cell_output import CellOutput
 
 _REDRAW_SECONDS = 0.25
 _MOST_LINES = 16

@@ -13,14 +13,14 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from glue_ray_magics.cluster.open_transfers import Opening, OpenTransfers
+from glue_ray_magics.cluster.kernel.transfers.open_transfers import Opening, OpenTransfers
 from glue_ray_magics.link.calls import Answer, Handler
 from glue_ray_magics.link.frames import Bytes
 
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
 
-    from glue_ray_magics.cluster.session_folders import SessionFolders
+    from glue_ray_magics.cluster.kernel.transfers.session_folders import SessionFolders
 
 Arguments = dict[str, Any]
 _HERE = "on the session"
@@ -54,7 +54,7 @@ class _Service:
 
     @functools.cached_property
     def _folders(self) -> SessionFolders:
-        from glue_ray_magics.cluster.session_folders import SessionFolders
+        from glue_ray_magics.cluster.kernel.transfers.session_folders import SessionFolders
 
         return SessionFolders(self._home, self._shell.user_ns)
 

@@ -1,0 +1,1 @@
+"""Session kernel: its end of transfers and of the working folder."""
