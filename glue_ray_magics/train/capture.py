@@ -10,8 +10,8 @@ import sys
 from collections.abc import Iterator
 from typing import Any, TextIO
 
-from glue_ray_magics.train.messages import Display, Text
-from glue_ray_magics.train.rank import Rank
+from glue_ray_magics.train.core.messages import Display, Text
+from glue_ray_magics.train.core.rank import Rank
 
 _REPRESENTATIONS = {
     "text/html": "_repr_html_",

@@ -20,9 +20,9 @@ from typing import Any, Callable
 import numpy as np
 
 from glue_ray_magics.train import batches, sources
+from glue_ray_magics.train.core.messages import Notice
+from glue_ray_magics.train.core.rank import WAKE_SECONDS, Rank
 from glue_ray_magics.train.errors import DataError
-from glue_ray_magics.train.messages import Notice
-from glue_ray_magics.train.rank import WAKE_SECONDS, Rank
 
 DEFAULT_BATCH_SIZE = 32
 # Rank 0 sends a stream's steps in packets, to spread the cost of a message.

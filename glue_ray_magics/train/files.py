@@ -14,8 +14,8 @@ import uuid
 from pathlib import Path
 from typing import Any, Callable
 
-from glue_ray_magics.train.messages import ReadFiles, WriteFiles
-from glue_ray_magics.train.rank import Rank
+from glue_ray_magics.train.core.messages import ReadFiles, WriteFiles
+from glue_ray_magics.train.core.rank import Rank
 
 
 def is_url(path: str) -> bool:

@@ -16,10 +16,10 @@ import wrapt
 
 from glue_ray_magics.keras_state.models import is_keras_model
 from glue_ray_magics.train import gradients, loss_scaling, statistics, tf_private
+from glue_ray_magics.train.core.rank import Rank
 from glue_ray_magics.train.errors import TrainingError
 from glue_ray_magics.train.files import SessionFiles
 from glue_ray_magics.train.loops import Loops
-from glue_ray_magics.train.rank import Rank
 from glue_ray_magics.train.workspace import Workspace
 
 # Keras 2's options for reading a generator in parallel; rank 0 reads ahead instead.

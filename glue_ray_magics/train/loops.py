@@ -17,10 +17,7 @@ import tensorflow as tf
 
 from glue_ray_magics.train import batches, sources, statistics, steps, tf_private
 from glue_ray_magics.train.callbacks import Callbacks
-from glue_ray_magics.train.errors import DataError
-from glue_ray_magics.train.feed import Feed, Step, layout_of
-from glue_ray_magics.train.files import SessionFiles
-from glue_ray_magics.train.messages import (
+from glue_ray_magics.train.core.messages import (
     EpochEnded,
     FitEnded,
     FitStarted,
@@ -28,7 +25,10 @@ from glue_ray_magics.train.messages import (
     Progress,
     Snapshot,
 )
-from glue_ray_magics.train.rank import Rank
+from glue_ray_magics.train.core.rank import Rank
+from glue_ray_magics.train.errors import DataError
+from glue_ray_magics.train.feed import Feed, Step, layout_of
+from glue_ray_magics.train.files import SessionFiles
 from glue_ray_magics.train.shards import Shard
 from glue_ray_magics.train.workspace import Workspace
 

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from glue_ray_magics.keras_state.pickling import SymbolicTensorError
-from glue_ray_magics.train import packing
+from glue_ray_magics.train.core import packing
+from glue_ray_magics.train.core.messages import RESULT, Returns
+from glue_ray_magics.train.core.names import CellNames
+from glue_ray_magics.train.core.packing import Fingerprint, Packed, Packer
 from glue_ray_magics.train.errors import TravelError
-from glue_ray_magics.train.messages import RESULT, Returns
-from glue_ray_magics.train.names import CellNames
-from glue_ray_magics.train.packing import Fingerprint, Packed, Packer
 
 
 @dataclass

@@ -7,7 +7,7 @@ import math
 from dataclasses import dataclass, field
 from html import escape
 
-from glue_ray_magics.train.messages import FitStarted, Progress
+from glue_ray_magics.train.core.messages import FitStarted, Progress
 
 _WIDTH, _HEIGHT, _LEFT, _TOP = 260, 130, 52, 22
 _COLOURS = {"training": "#2f7ed8", "validation": "#e8710a"}

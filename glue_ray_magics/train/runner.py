@@ -8,12 +8,13 @@ from typing import Any
 
 import ray
 
-from glue_ray_magics.train import names, placement
+from glue_ray_magics.train import placement
+from glue_ray_magics.train.core import names
+from glue_ray_magics.train.core.messages import Cell, Progress, Returns
+from glue_ray_magics.train.core.packing import remember_source
 from glue_ray_magics.train.errors import TravelError, WorkerDiedError, WorkerError
 from glue_ray_magics.train.group import Group
-from glue_ray_magics.train.messages import Cell, Progress, Returns
 from glue_ray_magics.train.mirror import Mirror, Shipment
-from glue_ray_magics.train.packing import remember_source
 from glue_ray_magics.train.placement import Shape
 from glue_ray_magics.train.screen import Screen
 from glue_ray_magics.train.stalls import stall_timeout

@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 
 from glue_ray_magics.link.errors import SettingError
+from glue_ray_magics.train.core.messages import Status
 from glue_ray_magics.train.errors import StallError, name_ranks
-from glue_ray_magics.train.messages import Status
 
 TIMEOUT_VARIABLE = "GLUE_RAY_STALL_TIMEOUT"
 NOTICE_SECONDS = 10.0

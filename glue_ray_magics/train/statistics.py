@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from glue_ray_magics.keras_state.keras_private import keras_version_of
-from glue_ray_magics.train.rank import Rank
+from glue_ray_magics.train.core.rank import Rank
 
 
 def tf_variable(variable: Any) -> Any:

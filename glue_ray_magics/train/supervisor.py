@@ -10,9 +10,9 @@ from typing import Any
 import ray
 
 from glue_ray_magics.train import errors, files
-from glue_ray_magics.train import messages as m
+from glue_ray_magics.train.core import messages as m
+from glue_ray_magics.train.core.packing import Packed
 from glue_ray_magics.train.group import Group
-from glue_ray_magics.train.packing import Packed
 from glue_ray_magics.train.panel import Panel
 from glue_ray_magics.train.screen import RankOutput, Screen
 from glue_ray_magics.train.stalls import StallWatch

@@ -27,13 +27,13 @@ import ray
 from glue_ray_magics.keras_state import keras_mix
 from glue_ray_magics.link.errors import GlueRayError
 from glue_ray_magics.train import capture, ports, tf_private
+from glue_ray_magics.train.core.messages import Cell, Failure, Finished, Notice, Returns, Status
+from glue_ray_magics.train.core.rank import WAKE_SECONDS, Rank
+from glue_ray_magics.train.core.shared_sum import SharedSum
 from glue_ray_magics.train.errors import TrainingError
 from glue_ray_magics.train.files import SessionFiles
-from glue_ray_magics.train.messages import Cell, Failure, Finished, Notice, Returns, Status
 from glue_ray_magics.train.placement import Seat
-from glue_ray_magics.train.rank import WAKE_SECONDS, Rank
 from glue_ray_magics.train.shards import shard
-from glue_ray_magics.train.shared_sum import SharedSum
 from glue_ray_magics.train.workspace import Workspace
 
 POLL_SECONDS = 0.25

@@ -11,10 +11,10 @@ from collections.abc import Iterator, MutableMapping
 from typing import Any
 
 from glue_ray_magics.keras_state.pickling import SymbolicTensorError, local_value
-from glue_ray_magics.train import names
+from glue_ray_magics.train.core import names
+from glue_ray_magics.train.core.messages import RESULT, Cell, Returns, Snapshot
+from glue_ray_magics.train.core.packing import Fingerprint, Packed, Packer, remember_source
 from glue_ray_magics.train.errors import TravelError
-from glue_ray_magics.train.messages import RESULT, Cell, Returns, Snapshot
-from glue_ray_magics.train.packing import Fingerprint, Packed, Packer, remember_source
 
 _MISSING = object()
 

@@ -9,8 +9,8 @@ import pytest
 
 from glue_ray_magics.link.errors import SettingError
 from glue_ray_magics.train import stalls
+from glue_ray_magics.train.core.messages import FitStarted, Progress, Status
 from glue_ray_magics.train.errors import StallError
-from glue_ray_magics.train.messages import FitStarted, Progress, Status
 from glue_ray_magics.train.panel import Panel
 from glue_ray_magics.train.screen import RankOutput, Screen
 

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from glue_ray_magics.cluster.kernel.distributed_magic import Options, parse_options
 from glue_ray_magics.link.errors import SettingError
-from glue_ray_magics.train.names import analyse
+from glue_ray_magics.train.core.names import analyse
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from glue_ray_magics.train.packing import Packed
+from glue_ray_magics.train.core.packing import Packed
 
 # The name under which the value of a cell's last expression comes back.
 RESULT = "<result>"

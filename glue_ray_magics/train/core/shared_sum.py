@@ -19,7 +19,7 @@ from typing import Any
 
 import numpy as np
 
-from glue_ray_magics.train.rank import Rank
+from glue_ray_magics.train.core.rank import Rank
 
 SLOT_BYTES = 2 * 2**20
 

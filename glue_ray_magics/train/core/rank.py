@@ -12,8 +12,8 @@ import threading
 from collections.abc import Hashable, Iterator
 from typing import Any, Callable
 
+from glue_ray_magics.train.core.messages import Progress, Question, Text
 from glue_ray_magics.train.errors import TrainingError
-from glue_ray_magics.train.messages import Progress, Question, Text
 
 # Every wait wakes this often, since Python delivers an interrupt only between its own steps.
 WAKE_SECONDS = 0.1

@@ -1,0 +1,1 @@
+"""What the session kernel and its training workers share. Knows no framework."""
