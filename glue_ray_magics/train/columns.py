@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from glue_ray_magics.train import batches
+from glue_ray_magics.train.data import batches
+from glue_ray_magics.train.data.shards import require_columns
 from glue_ray_magics.train.errors import DataError
-from glue_ray_magics.train.shards import require_columns
 
 
 @dataclass(frozen=True)

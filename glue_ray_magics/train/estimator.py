@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 from glue_ray_magics.keras_state.models import is_keras_model
-from glue_ray_magics.train import batches, sources, spark
 from glue_ray_magics.train.checkpoint import Checkpoint
 from glue_ray_magics.train.columns import describe_columns
 from glue_ray_magics.train.core.packing import Packer
+from glue_ray_magics.train.data import batches, sources, spark
+from glue_ray_magics.train.data.shards import require_columns
 from glue_ray_magics.train.engine import DEFAULT_MAX_RESTARTS, Engine, check_count
 from glue_ray_magics.train.errors import DataError, TrainingError
-from glue_ray_magics.train.shards import require_columns
 
 _SAMPLE_ROWS = 2
 _EXTRAS = {

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from glue_ray_magics.train import batches, sources, statistics, steps, tf_private
+from glue_ray_magics.train import statistics, steps, tf_private
 from glue_ray_magics.train.callbacks import Callbacks
 from glue_ray_magics.train.core.messages import (
     EpochEnded,
@@ -26,10 +26,11 @@ from glue_ray_magics.train.core.messages import (
     Snapshot,
 )
 from glue_ray_magics.train.core.rank import Rank
+from glue_ray_magics.train.data import batches, sources
+from glue_ray_magics.train.data.feed import Feed, Step, layout_of
+from glue_ray_magics.train.data.shards import Shard
 from glue_ray_magics.train.errors import DataError
-from glue_ray_magics.train.feed import Feed, Step, layout_of
 from glue_ray_magics.train.files import SessionFiles
-from glue_ray_magics.train.shards import Shard
 from glue_ray_magics.train.workspace import Workspace
 
 _PROGRESS_SECONDS = 0.2

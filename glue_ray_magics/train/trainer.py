@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 from typing import Any, Callable
 
-from glue_ray_magics.train import sources
 from glue_ray_magics.train.checkpoint import Checkpoint
+from glue_ray_magics.train.data import sources
 from glue_ray_magics.train.engine import DEFAULT_MAX_RESTARTS, Engine, check_count, checked_model
 from glue_ray_magics.train.errors import DataError, TrainingError
 

@@ -30,10 +30,10 @@ from glue_ray_magics.train import capture, ports, tf_private
 from glue_ray_magics.train.core.messages import Cell, Failure, Finished, Notice, Returns, Status
 from glue_ray_magics.train.core.rank import WAKE_SECONDS, Rank
 from glue_ray_magics.train.core.shared_sum import SharedSum
+from glue_ray_magics.train.data.shards import shard
 from glue_ray_magics.train.errors import TrainingError
 from glue_ray_magics.train.files import SessionFiles
 from glue_ray_magics.train.placement import Seat
-from glue_ray_magics.train.shards import shard
 from glue_ray_magics.train.workspace import Workspace
 
 POLL_SECONDS = 0.25

@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from glue_ray_magics.train import sources
 from glue_ray_magics.train.core import shared_sum
 from glue_ray_magics.train.core.rank import Rank
-from glue_ray_magics.train.feed import Feed
+from glue_ray_magics.train.data import sources
+from glue_ray_magics.train.data.feed import Feed
 
 
 def on_ranks(size, work):

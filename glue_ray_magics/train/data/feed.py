@@ -19,9 +19,9 @@ from typing import Any, Callable
 
 import numpy as np
 
-from glue_ray_magics.train import batches, sources
 from glue_ray_magics.train.core.messages import Notice
 from glue_ray_magics.train.core.rank import WAKE_SECONDS, Rank
+from glue_ray_magics.train.data import batches, sources
 from glue_ray_magics.train.errors import DataError
 
 DEFAULT_BATCH_SIZE = 32

@@ -6,10 +6,10 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Callable
 
-from glue_ray_magics.train import batches, sources
 from glue_ray_magics.train.core.rank import Rank
+from glue_ray_magics.train.data import batches, sources
+from glue_ray_magics.train.data.feed import Feed
 from glue_ray_magics.train.errors import DataError
-from glue_ray_magics.train.feed import Feed
 from glue_ray_magics.train.workspace import StaysOnWorkers
 
 # Turns named columns into a batch: `(x,)`, `(x, y)` or `(x, y, weights)`.

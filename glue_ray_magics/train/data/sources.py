@@ -11,7 +11,8 @@ from typing import Any, Callable, Union
 import numpy as np
 
 from glue_ray_magics.keras_state.keras_private import ancestry
-from glue_ray_magics.train import batches, tf_private
+from glue_ray_magics.train import tf_private
+from glue_ray_magics.train.data import batches
 from glue_ray_magics.train.errors import DataError
 
 # A stream is shuffled within a window of this size, which is all of it that rank 0 holds.

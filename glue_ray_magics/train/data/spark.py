@@ -9,8 +9,8 @@ import uuid
 from collections.abc import Iterator
 from typing import Any
 
+from glue_ray_magics.train.data.shards import require_columns
 from glue_ray_magics.train.errors import DataError
-from glue_ray_magics.train.shards import require_columns
 
 
 def is_spark_frame(value: Any) -> bool:
