@@ -13,7 +13,7 @@ from glue_ray_magics.keras_state import keras_mix
 from glue_ray_magics.keras_state.keras_private import ancestry
 from glue_ray_magics.train.core.rank import Rank
 from glue_ray_magics.train.errors import TrainingError
-from glue_ray_magics.train.files import SessionFiles, Stage, is_url
+from glue_ray_magics.train.worker.files import SessionFiles, Stage, is_url
 
 # The attribute that says where each writes. ModelCheckpoint goes through `model.save` instead.
 _DESTINATIONS = {"TensorBoard": "log_dir", "CSVLogger": "filename"}

@@ -14,7 +14,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from glue_ray_magics.train import ports
 from glue_ray_magics.train.errors import TrainingError, WorkerDiedError
 from glue_ray_magics.train.placement import Seat, Shape, live_nodes
-from glue_ray_magics.train.worker import Worker
+from glue_ray_magics.train.worker.actor import Worker
 
 _START_SECONDS = 300
 # A worker holds no CPU, so that Ray Data and Ray Train can use them all while it is idle. A token

@@ -18,9 +18,9 @@ from glue_ray_magics.keras_state.models import is_keras_model
 from glue_ray_magics.train import gradients, loss_scaling, statistics, tf_private
 from glue_ray_magics.train.core.rank import Rank
 from glue_ray_magics.train.errors import TrainingError
-from glue_ray_magics.train.files import SessionFiles
 from glue_ray_magics.train.loops import Loops
-from glue_ray_magics.train.workspace import Workspace
+from glue_ray_magics.train.worker.files import SessionFiles
+from glue_ray_magics.train.worker.workspace import Workspace
 
 # Keras 2's options for reading a generator in parallel; rank 0 reads ahead instead.
 _IGNORED = ("max_queue_size", "workers", "use_multiprocessing")

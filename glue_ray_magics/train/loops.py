@@ -30,8 +30,8 @@ from glue_ray_magics.train.data import batches, sources
 from glue_ray_magics.train.data.feed import Feed, Step, layout_of
 from glue_ray_magics.train.data.shards import Shard
 from glue_ray_magics.train.errors import DataError
-from glue_ray_magics.train.files import SessionFiles
-from glue_ray_magics.train.workspace import Workspace
+from glue_ray_magics.train.worker.files import SessionFiles
+from glue_ray_magics.train.worker.workspace import Workspace
 
 _PROGRESS_SECONDS = 0.2
 _NO_ROWS = "The data has no rows, so there is nothing to {}."

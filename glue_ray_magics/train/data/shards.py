@@ -10,7 +10,7 @@ from glue_ray_magics.train.core.rank import Rank
 from glue_ray_magics.train.data import batches, sources
 from glue_ray_magics.train.data.feed import Feed
 from glue_ray_magics.train.errors import DataError
-from glue_ray_magics.train.workspace import StaysOnWorkers
+from glue_ray_magics.train.worker.workspace import StaysOnWorkers
 
 # Turns named columns into a batch: `(x,)`, `(x, y)` or `(x, y, weights)`.
 Convert = Callable[[Mapping[str, Any]], Any]

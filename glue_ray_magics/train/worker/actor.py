@@ -24,21 +24,23 @@ from typing import Any, Callable
 
 import ray
 
+import glue_ray_magics
 from glue_ray_magics.keras_state import keras_mix
 from glue_ray_magics.link.errors import GlueRayError
-from glue_ray_magics.train import capture, ports, tf_private
+from glue_ray_magics.train import ports, tf_private
 from glue_ray_magics.train.core.messages import Cell, Failure, Finished, Notice, Returns, Status
 from glue_ray_magics.train.core.rank import WAKE_SECONDS, Rank
 from glue_ray_magics.train.core.shared_sum import SharedSum
 from glue_ray_magics.train.data.shards import shard
 from glue_ray_magics.train.errors import TrainingError
-from glue_ray_magics.train.files import SessionFiles
 from glue_ray_magics.train.placement import Seat
-from glue_ray_magics.train.workspace import Workspace
+from glue_ray_magics.train.worker import capture
+from glue_ray_magics.train.worker.files import SessionFiles
+from glue_ray_magics.train.worker.workspace import Workspace
 
 POLL_SECONDS = 0.25
 # Frames that a user need not see: ours, and the wrapper that Ray puts around an actor's methods.
-_HIDDEN = (os.path.dirname(os.path.dirname(__file__)), os.path.join(*ray.__path__, "util"))
+_HIDDEN = (glue_ray_magics.__path__[0], os.path.join(*ray.__path__, "util"))
 _ECHOES = ("UnavailableError", "AbortedError", "CancelledError", "DeadlineExceededError")
 
 

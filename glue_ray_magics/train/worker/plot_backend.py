@@ -2,6 +2,6 @@
 
 from matplotlib.backends.backend_agg import FigureCanvasAgg as FigureCanvas
 
-from glue_ray_magics.train.capture import show
+from glue_ray_magics.train.worker.capture import show
 
 __all__ = ["FigureCanvas", "show"]
