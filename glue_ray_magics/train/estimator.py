@@ -14,8 +14,8 @@ from glue_ray_magics.train.columns import describe_columns
 from glue_ray_magics.train.core.packing import Packer
 from glue_ray_magics.train.data import batches, sources, spark
 from glue_ray_magics.train.data.shards import require_columns
-from glue_ray_magics.train.engine import DEFAULT_MAX_RESTARTS, Engine, check_count
 from glue_ray_magics.train.errors import DataError, TrainingError
+from glue_ray_magics.train.trainer_engine import DEFAULT_MAX_RESTARTS, Engine, check_count
 
 _SAMPLE_ROWS = 2
 _EXTRAS = {

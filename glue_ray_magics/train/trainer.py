@@ -7,8 +7,13 @@ from typing import Any, Callable
 
 from glue_ray_magics.train.checkpoint import Checkpoint
 from glue_ray_magics.train.data import sources
-from glue_ray_magics.train.engine import DEFAULT_MAX_RESTARTS, Engine, check_count, checked_model
 from glue_ray_magics.train.errors import DataError, TrainingError
+from glue_ray_magics.train.trainer_engine import (
+    DEFAULT_MAX_RESTARTS,
+    Engine,
+    check_count,
+    checked_model,
+)
 
 _Creator = Callable[[dict[str, Any]], Any]
 # The data is made once on each group of workers, and stays there.

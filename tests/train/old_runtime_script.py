@@ -11,8 +11,8 @@ import ray
 import tensorflow as tf
 
 from glue_ray_magics.keras_state.models import dump_model
-from glue_ray_magics.train.placement import Shape
-from glue_ray_magics.train.runner import Runner
+from glue_ray_magics.train.driver.placement import Shape
+from glue_ray_magics.train.driver.runner import Runner
 
 table = pd.DataFrame(np.random.default_rng(0).normal(size=(257, 2)), columns=["a", "b"])
 table["y"] = 3 * table.a - 2 * table.b + 1

@@ -8,11 +8,11 @@ from xml.etree import ElementTree
 import pytest
 
 from glue_ray_magics.link.errors import SettingError
-from glue_ray_magics.train import stalls
 from glue_ray_magics.train.core.messages import FitStarted, Progress, Status
+from glue_ray_magics.train.driver import stalls
+from glue_ray_magics.train.driver.panel import Panel
+from glue_ray_magics.train.driver.screen import RankOutput, Screen
 from glue_ray_magics.train.errors import StallError
-from glue_ray_magics.train.panel import Panel
-from glue_ray_magics.train.screen import RankOutput, Screen
 
 
 def panel_with(values, name="loss", epochs=10):

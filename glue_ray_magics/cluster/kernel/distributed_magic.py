@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from glue_ray_magics.link.errors import SettingError
 
 if TYPE_CHECKING:
-    from glue_ray_magics.train.runner import Runner
+    from glue_ray_magics.train.driver.runner import Runner
 
 USAGE = "%%distributed [--workers N] [--cpus N] [--gpus N] [--no-scope] [--restart]"
 _LEAST = {"--workers": 1, "--cpus": 1, "--gpus": 0}
@@ -60,8 +60,8 @@ class _Magic:
         `strategy`, `rank`, `world_size` and `shard(data)` are defined there. What the cell reads
         is sent from the session; what it assigns or trains comes back from rank 0.
         """
-        from glue_ray_magics.train.placement import Shape
-        from glue_ray_magics.train.runner import Runner
+        from glue_ray_magics.train.driver.placement import Shape
+        from glue_ray_magics.train.driver.runner import Runner
 
         options = parse_options(line)
         if self._runner is None:

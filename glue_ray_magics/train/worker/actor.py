@@ -32,8 +32,8 @@ from glue_ray_magics.train.core.messages import Cell, Failure, Finished, Notice,
 from glue_ray_magics.train.core.rank import WAKE_SECONDS, Rank
 from glue_ray_magics.train.core.shared_sum import SharedSum
 from glue_ray_magics.train.data.shards import shard
+from glue_ray_magics.train.driver.placement import Seat
 from glue_ray_magics.train.errors import TrainingError
-from glue_ray_magics.train.placement import Seat
 from glue_ray_magics.train.worker import capture
 from glue_ray_magics.train.worker.files import SessionFiles
 from glue_ray_magics.train.worker.workspace import Workspace

@@ -8,7 +8,7 @@ import time
 import numpy as np
 import pytest
 
-from glue_ray_magics.train import stalls
+from glue_ray_magics.train.driver import stalls
 from glue_ray_magics.train.errors import StallError, WorkerDiedError, WorkerError
 from tests.support.notebook import wait_until
 from tests.train.on_ray.conftest import add_node

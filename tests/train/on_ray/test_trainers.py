@@ -172,7 +172,7 @@ def two_inputs():
 def test_data_that_does_not_fit_is_named_before_any_worker_starts(
     changes, table, complaint, monkeypatch
 ):
-    monkeypatch.setattr("glue_ray_magics.train.runner.Runner.run", None)
+    monkeypatch.setattr("glue_ray_magics.train.driver.runner.Runner.run", None)
     if "model" in changes:
         changes = {**changes, "model": changes["model"]()}
     with pytest.raises(DataError, match=complaint):

@@ -8,17 +8,17 @@ from typing import Any
 
 import ray
 
-from glue_ray_magics.train import placement
 from glue_ray_magics.train.core import names
 from glue_ray_magics.train.core.messages import Cell, Progress, Returns
 from glue_ray_magics.train.core.packing import remember_source
+from glue_ray_magics.train.driver import placement
+from glue_ray_magics.train.driver.group import Group
+from glue_ray_magics.train.driver.mirror import Mirror, Shipment
+from glue_ray_magics.train.driver.placement import Shape
+from glue_ray_magics.train.driver.screen import Screen
+from glue_ray_magics.train.driver.stalls import stall_timeout
+from glue_ray_magics.train.driver.supervisor import Supervisor
 from glue_ray_magics.train.errors import TravelError, WorkerDiedError, WorkerError
-from glue_ray_magics.train.group import Group
-from glue_ray_magics.train.mirror import Mirror, Shipment
-from glue_ray_magics.train.placement import Shape
-from glue_ray_magics.train.screen import Screen
-from glue_ray_magics.train.stalls import stall_timeout
-from glue_ray_magics.train.supervisor import Supervisor
 
 _numbers = itertools.count(1)
 

@@ -8,8 +8,8 @@ import time
 import uuid
 from typing import Any
 
+from glue_ray_magics.train.driver.panel import Panel
 from glue_ray_magics.train.errors import name_ranks
-from glue_ray_magics.train.panel import Panel
 
 _REDRAW_SECONDS = 0.25
 # How long another rank's line waits for rank 0 to print the same.

@@ -13,10 +13,10 @@ from typing import Any, Callable
 from glue_ray_magics.keras_state.models import is_keras_model, optimizer_variables
 from glue_ray_magics.train.checkpoint import Checkpoint
 from glue_ray_magics.train.core.packing import Packer
+from glue_ray_magics.train.driver.placement import Shape
+from glue_ray_magics.train.driver.runner import Runner
+from glue_ray_magics.train.driver.screen import Screen
 from glue_ray_magics.train.errors import TrainingError, WorkerDiedError
-from glue_ray_magics.train.placement import Shape
-from glue_ray_magics.train.runner import Runner
-from glue_ray_magics.train.screen import Screen
 
 DEFAULT_MAX_RESTARTS = 3
 

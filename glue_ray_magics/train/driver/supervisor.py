@@ -12,10 +12,10 @@ import ray
 from glue_ray_magics.train import errors
 from glue_ray_magics.train.core import messages as m
 from glue_ray_magics.train.core.packing import Packed
-from glue_ray_magics.train.group import Group
-from glue_ray_magics.train.panel import Panel
-from glue_ray_magics.train.screen import RankOutput, Screen
-from glue_ray_magics.train.stalls import StallWatch
+from glue_ray_magics.train.driver.group import Group
+from glue_ray_magics.train.driver.panel import Panel
+from glue_ray_magics.train.driver.screen import RankOutput, Screen
+from glue_ray_magics.train.driver.stalls import StallWatch
 from glue_ray_magics.train.worker import files
 
 # After one rank fails: how long the others get to fail alike, to stop, and to prove sound.
