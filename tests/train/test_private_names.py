@@ -13,7 +13,8 @@ import tensorflow as tf
 import tf_keras
 
 from glue_ray_magics.keras_state import keras_private
-from glue_ray_magics.train import steps, tf_private
+from glue_ray_magics.train.keras import tf_private
+from glue_ray_magics.train.keras.strategy import steps
 
 
 @pytest.fixture(scope="module")

@@ -4,8 +4,8 @@ import sys
 import pytest
 
 from glue_ray_magics.link.errors import ResourceError
-from glue_ray_magics.train import ports
 from glue_ray_magics.train.driver.placement import Node, Shape, assign_seats
+from glue_ray_magics.train.keras.strategy import ports
 
 PLAIN = [Node(name, "10.0.0.1", 8, 0) for name in "abc"]
 MIXED = [Node("a", "10.0.0.1", 4, 0), Node("b", "10.0.0.2", 8, 2), Node("c", "10.0.0.3", 8, 1)]

@@ -22,8 +22,8 @@ import numpy as np
 
 from glue_ray_magics.keras_state import keras_private
 from glue_ray_magics.keras_state.pickling import KerasPickler, Registry, local_value, unpickling
-from glue_ray_magics.train import tf_private
 from glue_ray_magics.train.core import names
+from glue_ray_magics.train.keras import tf_private
 
 # Ray pickles these itself, since it counts the references that they hold.
 _RAY_CLASSES = {

@@ -11,9 +11,9 @@ from typing import Any, Callable, Union
 import numpy as np
 
 from glue_ray_magics.keras_state.keras_private import ancestry
-from glue_ray_magics.train import tf_private
 from glue_ray_magics.train.data import batches
 from glue_ray_magics.train.errors import DataError
+from glue_ray_magics.train.keras import tf_private
 
 # A stream is shuffled within a window of this size, which is all of it that rank 0 holds.
 WINDOW_BYTES = 64 * 2**20

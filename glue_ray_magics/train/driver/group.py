@@ -11,9 +11,9 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from glue_ray_magics.train import ports
 from glue_ray_magics.train.driver.placement import Seat, Shape, live_nodes
 from glue_ray_magics.train.errors import TrainingError, WorkerDiedError
+from glue_ray_magics.train.keras.strategy import ports
 from glue_ray_magics.train.worker.actor import Worker
 
 _START_SECONDS = 300

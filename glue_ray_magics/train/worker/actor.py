@@ -27,13 +27,14 @@ import ray
 import glue_ray_magics
 from glue_ray_magics.keras_state import keras_mix
 from glue_ray_magics.link.errors import GlueRayError
-from glue_ray_magics.train import ports, tf_private
 from glue_ray_magics.train.core.messages import Cell, Failure, Finished, Notice, Returns, Status
 from glue_ray_magics.train.core.rank import WAKE_SECONDS, Rank
 from glue_ray_magics.train.core.shared_sum import SharedSum
 from glue_ray_magics.train.data.shards import shard
 from glue_ray_magics.train.driver.placement import Seat
 from glue_ray_magics.train.errors import TrainingError
+from glue_ray_magics.train.keras import tf_private
+from glue_ray_magics.train.keras.strategy import ports
 from glue_ray_magics.train.worker import capture
 from glue_ray_magics.train.worker.files import SessionFiles
 from glue_ray_magics.train.worker.workspace import Workspace
@@ -78,7 +79,8 @@ class Worker:
             self._submit(self._start_tensorflow).result()
 
     def _start_tensorflow(self) -> None:
-        from glue_ray_magics.train import keras_patch, steps
+        from glue_ray_magics.train.keras import keras_patch
+        from glue_ray_magics.train.keras.strategy import steps
 
         capture.quieten_frameworks()
         self._rank.strategy = steps.make_strategy(self._seat.gpus)
@@ -127,7 +129,7 @@ class Worker:
         """Whether the collectives still work after a failure. It hangs if the ranks disagree."""
         if self._rank.strategy is None:
             return True
-        from glue_ray_magics.train import steps
+        from glue_ray_magics.train.keras.strategy import steps
 
         return bool(self._submit(lambda: steps.collectives_work(self._rank)).result())
 

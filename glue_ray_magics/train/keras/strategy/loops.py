@@ -15,8 +15,6 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from glue_ray_magics.train import statistics, steps, tf_private
-from glue_ray_magics.train.callbacks import Callbacks
 from glue_ray_magics.train.core.messages import (
     EpochEnded,
     FitEnded,
@@ -30,6 +28,9 @@ from glue_ray_magics.train.data import batches, sources
 from glue_ray_magics.train.data.feed import Feed, Step, layout_of
 from glue_ray_magics.train.data.shards import Shard
 from glue_ray_magics.train.errors import DataError
+from glue_ray_magics.train.keras import tf_private
+from glue_ray_magics.train.keras.strategy import statistics, steps
+from glue_ray_magics.train.keras.strategy.callbacks import Callbacks
 from glue_ray_magics.train.worker.files import SessionFiles
 from glue_ray_magics.train.worker.workspace import Workspace
 

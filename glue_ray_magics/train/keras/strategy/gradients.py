@@ -10,7 +10,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from glue_ray_magics.train import tf_private
+from glue_ray_magics.train.keras import tf_private
 
 # While a replica's step is traced: how its gradients are to be summed, and whether they have been.
 _replica = threading.local()

@@ -13,10 +13,11 @@ from typing import Any
 import tensorflow as tf
 
 from glue_ray_magics.keras_state.keras_private import STEP_CACHE
-from glue_ray_magics.train import gradients, statistics, tf_private
 from glue_ray_magics.train.core.rank import Rank
 from glue_ray_magics.train.data import batches
 from glue_ray_magics.train.data.feed import Layout, Step
+from glue_ray_magics.train.keras import tf_private
+from glue_ray_magics.train.keras.strategy import gradients, statistics
 
 # Set to 0 on the workers, gradients go through TensorFlow's collectives even on one machine.
 SHARED_MEMORY = "GLUE_RAY_SHARED_MEMORY"

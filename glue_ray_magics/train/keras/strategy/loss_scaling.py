@@ -10,7 +10,7 @@ import functools
 import threading
 from typing import Any
 
-from glue_ray_magics.train import tf_private
+from glue_ray_magics.train.keras import tf_private
 
 _replica = threading.local()
 

@@ -15,10 +15,11 @@ import tensorflow as tf
 import wrapt
 
 from glue_ray_magics.keras_state.models import is_keras_model
-from glue_ray_magics.train import gradients, loss_scaling, statistics, tf_private
 from glue_ray_magics.train.core.rank import Rank
 from glue_ray_magics.train.errors import TrainingError
-from glue_ray_magics.train.loops import Loops
+from glue_ray_magics.train.keras import tf_private
+from glue_ray_magics.train.keras.strategy import gradients, loss_scaling, statistics
+from glue_ray_magics.train.keras.strategy.loops import Loops
 from glue_ray_magics.train.worker.files import SessionFiles
 from glue_ray_magics.train.worker.workspace import Workspace
 

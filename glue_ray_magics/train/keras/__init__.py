@@ -1,0 +1,1 @@
+"""The Framework for Keras and TensorFlow."""

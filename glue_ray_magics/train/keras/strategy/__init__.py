@@ -1,0 +1,1 @@
+"""Training worker: Keras under a `MultiWorkerMirroredStrategy`."""
