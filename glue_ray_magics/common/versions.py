@@ -1,7 +1,8 @@
-"""The versions that decide how one side packs values for the other."""
+"""Versions of Python and of libraries, where the two sides may differ."""
 
 from __future__ import annotations
 
+import re
 import sys
 
 _LIBRARIES = ("numpy", "pandas", "pyarrow")
@@ -24,3 +25,8 @@ def _on_disk(library: str) -> str | None:
         return metadata.version(library)
     except metadata.PackageNotFoundError:
         return None
+
+
+def version_of(text: str) -> tuple[int, ...]:
+    """A Ray version's major and minor numbers."""
+    return tuple(map(int, re.findall(r"\d+", text)[:2]))

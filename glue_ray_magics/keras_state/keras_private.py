@@ -15,6 +15,8 @@ import weakref
 from collections.abc import Iterable
 from typing import Any, Callable, NamedTuple
 
+from glue_ray_magics.common.moved import pickle_by_stored_path
+
 # The attribute in which a worker keeps a model's distributed step functions.
 STEP_CACHE = "_glue_ray_steps"
 
@@ -409,3 +411,6 @@ def has_config(model: Any) -> bool:
     """Whether a subclassed model wrote `get_config`, or Keras could record its arguments."""
     written = "keras" not in type(model).get_config.__module__.partition(".")[0]
     return written or getattr(model, "_auto_config", None) is not None
+
+
+pickle_by_stored_path(__name__)

@@ -14,6 +14,7 @@ import sys
 import warnings
 from typing import Any
 
+from glue_ray_magics.common.moved import pickle_by_stored_path
 from glue_ray_magics.keras_state import keras_private
 from glue_ray_magics.keras_state.pickling import (
     KerasPickler,
@@ -193,3 +194,6 @@ def _from_configuration(saved: dict[str, Any], keras: Any) -> Any:
     for variable, value in zip(optimizer_variables(model), saved["optimizer_state"]):
         variable.assign(_array(value))
     return model
+
+
+pickle_by_stored_path(__name__)

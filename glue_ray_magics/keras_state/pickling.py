@@ -18,6 +18,7 @@ import weakref
 from collections.abc import Iterator
 from typing import IO, Any
 
+from glue_ray_magics.common.moved import pickle_by_stored_path
 from glue_ray_magics.keras_state import keras_private
 
 try:
@@ -204,3 +205,6 @@ def _fill(obj: Any, state: tuple[dict[str, Any], list[str], keras_private.Graph 
     attributes, left, graph = state
     keras_private.restore_attributes(obj, attributes, left)
     _arrival.get().filled[id(obj)] = obj, graph
+
+
+pickle_by_stored_path(__name__)

@@ -5,6 +5,8 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from glue_ray_magics.common.moved import accept_stored_paths
+
 if TYPE_CHECKING:
     from glue_ray_magics.train.estimator import TFEstimator
     from glue_ray_magics.train.trainer import TFTrainer
@@ -12,6 +14,8 @@ if TYPE_CHECKING:
 __all__ = ["TFEstimator", "TFTrainer"]
 
 _HOMES = {"TFEstimator": "estimator", "TFTrainer": "trainer"}
+
+accept_stored_paths()
 
 
 def __getattr__(name: str) -> Any:

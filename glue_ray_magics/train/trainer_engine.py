@@ -10,7 +10,8 @@ import os
 import weakref
 from typing import Any, Callable
 
-from glue_ray_magics.keras_state.models import is_keras_model, optimizer_variables
+from glue_ray_magics.keras_state.models import is_keras_model
+from glue_ray_magics.keras_state.optimizer_weights import offer_get_weights
 from glue_ray_magics.train.checkpoint import Checkpoint
 from glue_ray_magics.train.core.packing import Packer
 from glue_ray_magics.train.driver.placement import Shape
@@ -84,9 +85,7 @@ class Engine:
 
     def copy_of_model(self) -> Any:
         model = Packer({}).copy(self.model)
-        if not hasattr(model.optimizer, "get_weights"):
-            # Programs written for these classes call it; Keras dropped it in 2.11.
-            vars(model.optimizer)["get_weights"] = _OptimizerWeights(model)
+        offer_get_weights(model)
         return model
 
     def save(self, path: str | os.PathLike[str]) -> str:
@@ -99,14 +98,6 @@ class Engine:
 
     def shutdown(self) -> None:
         self._runner.stop()
-
-
-class _OptimizerWeights:
-    def __init__(self, model: Any) -> None:
-        self._model = model
-
-    def __call__(self) -> list[Any]:
-        return [variable.numpy() for variable in optimizer_variables(self._model)]
 
 
 def checked_model(model: Any) -> Any:

@@ -9,6 +9,8 @@ import importlib
 import pickle
 from typing import Any
 
+from glue_ray_magics.common.moved import pickle_by_stored_path
+
 
 def is_plain_array(value: Any) -> bool:
     numpy = importlib.import_module("numpy")
@@ -61,3 +63,6 @@ def _rebuild_arrow(kind: str, buffer: Any) -> Any:
     if kind == "ChunkedArray":
         return column
     return column.chunk(0) if column.num_chunks else pyarrow.array([], column.type)
+
+
+pickle_by_stored_path(__name__)

@@ -13,6 +13,8 @@ from typing import Any
 import numpy
 import pandas
 
+from glue_ray_magics.common.moved import pickle_by_stored_path
+
 _MASKED = (pandas.arrays.IntegerArray, pandas.arrays.FloatingArray, pandas.arrays.BooleanArray)
 
 
@@ -188,3 +190,6 @@ def _timestamp(in_utc: Any, zone: Any) -> Any:
 
 def _timedelta(value: Any) -> Any:
     return pandas.Timedelta(value)
+
+
+pickle_by_stored_path(__name__)

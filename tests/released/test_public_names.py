@@ -10,10 +10,10 @@ import pytest
 import glue_ray_magics
 from glue_ray_magics import train
 from glue_ray_magics.cli import main
-from glue_ray_magics.cluster.distributed_magic import parse_options
+from glue_ray_magics.cluster.kernel.distributed_magic import parse_options
 from glue_ray_magics.legacy.names import TABLE
-from glue_ray_magics.session.settings_table import SETTINGS
-from glue_ray_magics.train.shards import shard
+from glue_ray_magics.settings.table import SETTINGS
+from glue_ray_magics.train.data.shards import shard
 from tests.released.examples import RECORDED
 from tests.released.signatures import parameters_of
 from tests.support.notebook import Notebook

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from glue_ray_magics.backends.jobs.address import Address
 from glue_ray_magics.backends.jobs.dashboard import Dashboard
-from glue_ray_magics.link.dashboard.wire import version_of
+from glue_ray_magics.common.versions import version_of
 from glue_ray_magics.link.errors import ClusterError, GlueRayError, SettingError
 from glue_ray_magics.link.frames import LinkBroken
 from glue_ray_magics.session.backend import Finding

@@ -14,10 +14,8 @@ import psutil
 import zmq
 
 from glue_ray_magics.cluster.agent.site import KernelPlan
+from glue_ray_magics.cluster.interrupt_signal import INTERRUPT_SIGNAL
 from glue_ray_magics.link.messages import Message, pack
-
-# The kernel turns this into whatever SIGINT means at that moment; Ray takes SIGINT itself over.
-INTERRUPT_SIGNAL = signal.SIGUSR2
 
 _PORTS = {"shell": 1, "iopub": 2, "stdin": 3, "control": 4, "hb": 5}
 _DELIMITER = b"<IDS|MSG>"

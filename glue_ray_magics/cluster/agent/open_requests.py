@@ -7,12 +7,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from glue_ray_magics.cluster.interrupt_signal import INTERRUPTIBLE
 from glue_ray_magics.link.errors import GlueRayError, error_content
 from glue_ray_magics.link.messages import Message, pack
 
 MAX_OUTPUT_BYTES = 128 * 2**20
 _REPLY_SECONDS = 10.0
-INTERRUPTIBLE = ("execute_request", "comm_msg")
 
 
 @dataclass

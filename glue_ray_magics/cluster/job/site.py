@@ -23,9 +23,10 @@ from glue_ray_magics.cluster.job.places import Places
 from glue_ray_magics.cluster.nodes.node_folder import GCS_ADDRESS, PREFIX, STEPS_NEEDED
 from glue_ray_magics.cluster.nodes.ray_private import Store
 from glue_ray_magics.cluster.nodes.recipe import Recipe, Shelf, is_secret
+from glue_ray_magics.common.versions import version_of
 from glue_ray_magics.link.calls import Answer, Handler
 from glue_ray_magics.link.connection import Connection
-from glue_ray_magics.link.dashboard.wire import package_uri, version_of
+from glue_ray_magics.link.dashboard.wire import package_uri
 from glue_ray_magics.link.frames import Bytes
 from glue_ray_magics.link.spec import SessionInfo, SessionSpec
 

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable, Iterator
 from types import FrameType
 
-from glue_ray_magics.cluster.agent.kernel_process import INTERRUPT_SIGNAL
+from glue_ray_magics.cluster.interrupt_signal import INTERRUPT_SIGNAL
 
 
 class Interrupts:

@@ -11,7 +11,7 @@ from typing import Any
 
 from ipykernel.ipkernel import IPythonKernel
 
-from glue_ray_magics.cluster.agent.open_requests import INTERRUPTIBLE
+from glue_ray_magics.cluster.interrupt_signal import INTERRUPTIBLE
 from glue_ray_magics.cluster.kernel.interrupts import Interrupts
 from glue_ray_magics.cluster.kernel.output.cell_output import CellOutput
 from glue_ray_magics.cluster.kernel.output.worker_output import WorkerOutput

@@ -16,7 +16,7 @@ from typing import Any
 from glue_ray_magics.cluster.nodes.other_nodes import ask_nodes, other_nodes
 from glue_ray_magics.cluster.nodes.ray_private import TRAINER_BASES
 from glue_ray_magics.common.after_import import after_import
-from glue_ray_magics.link.dashboard.wire import version_of
+from glue_ray_magics.common.versions import version_of
 
 _FIRST_RAY_WITHOUT_SYNCING = (2, 7)
 _PROBE_SECONDS = 15

@@ -110,8 +110,3 @@ def decode_lines(text: bytes, first: int) -> Iterator[tuple[int, bytes]]:
                 yield int(head[1:]), binascii.a2b_base64(body[:-1])
             except binascii.Error as error:
                 raise LinkBroken("a record is damaged") from error
-
-
-def version_of(text: str) -> tuple[int, ...]:
-    """A Ray version's major and minor numbers."""
-    return tuple(map(int, re.findall(r"\d+", text)[:2]))

@@ -1,4 +1,4 @@
-"""The notebook's end of one transfer: see cluster/kernel/transfers/transfer_service.py for the calls."""
+"""The notebook's end of one transfer. The session's end is in cluster/kernel/transfers."""
 
 from __future__ import annotations
 

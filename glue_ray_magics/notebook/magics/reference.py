@@ -1,4 +1,4 @@
-"""`%help` and docs/magics.md. `python -m glue_ray_magics.notebook.magics.reference` writes the page."""
+"""`%help` and docs/magics.md, which running this module with `python -m` writes."""
 
 from __future__ import annotations
 
@@ -116,7 +116,7 @@ def help_bundle(name: str = "") -> dict[str, str]:
 def page() -> str:
     blocks = [
         "# Magics",
-        "<!-- Written by `python -m glue_ray_magics.notebook.magics.reference`; edit that module. -->",
+        "<!-- Written by `python -m glue_ray_magics.notebook.magics.reference`; edit that. -->",
     ]
     for title, rows in _sections().items():
         blocks += [f"## {title}", _usage_table(rows)]

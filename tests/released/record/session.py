@@ -3,7 +3,6 @@
 from pathlib import Path
 
 from glue_ray_magics.link.local_sessions import load_records
-
 from tests.released.conversation import CELLS
 from tests.support.notebook import Notebook
 
