@@ -44,7 +44,7 @@ fix: setup
 	$(BIN)/ruff check --fix .
 
 test-unit: setup
-	$(BIN)/pytest tests/unit
+	$(BIN)/pytest -m "no_ray and not full"
 
 test: setup
 	$(BIN)/pytest -m "not full" --durations=15

@@ -19,7 +19,7 @@ import psutil
 
 from benchmarks.compare import compare
 from benchmarks.kernels import ONE_NODE, session_processes, timed_cell
-from tests.packages.index import build_wheel
+from tests.cluster.environment.index import build_wheel
 from tests.support.notebook import Notebook, kernel_environment
 
 LINES = "for i in range({}):\n    print(i)"

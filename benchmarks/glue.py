@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.compare import compare
-from tests.glue.standin import GlueEnvironment, running_glue
+from tests.backends.glue.standin import GlueEnvironment, running_glue
 from tests.support.notebook import Notebook
 
 CELL = "import time; time.sleep(0.05); print('done')"

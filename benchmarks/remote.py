@@ -13,8 +13,8 @@ import time
 import psutil
 
 from benchmarks.compare import compare
-from tests.jobs.cluster import Cluster, stock_cluster
-from tests.jobs.proxy import Proxy
+from tests.backends.jobs.cluster import Cluster, stock_cluster
+from tests.backends.jobs.proxy import Proxy
 from tests.support.notebook import Notebook
 
 _MEASURED_SECONDS = 25

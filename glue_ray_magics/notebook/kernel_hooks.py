@@ -1,6 +1,6 @@
 """Where we join the notebook's ipykernel, and every private name of its that we use.
 
-Each is exercised by tests/kernel/test_extension.py or tests/contract/test_protocol.py.
+Each is exercised by tests/notebook/test_extension.py or tests/contract/test_protocol.py.
 """
 
 from __future__ import annotations

@@ -9,11 +9,11 @@ from tests.support.notebook import Notebook
 
 def _place(name, folder):
     if name == "jobs":
-        from tests.jobs.cluster import running_cluster
+        from tests.backends.jobs.cluster import running_cluster
 
         return running_cluster(folder)
     if name == "glue":
-        from tests.glue.standin import running_glue
+        from tests.backends.glue.standin import running_glue
 
         return running_glue(folder)
     return contextlib.nullcontext({})

@@ -1,6 +1,6 @@
 """Checks that files and packages reach every node, for any kind of session."""
 
-from tests.packages.index import build_wheel
+from tests.cluster.environment.index import build_wheel
 
 ON_EVERY_NODE = """
 def on_every_node(function):

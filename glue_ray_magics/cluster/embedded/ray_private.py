@@ -1,7 +1,7 @@
 """The private names of Ray's by which embedded nodes are started and scaled.
 
 Ray's public ways either cannot scale or stop every cluster on the machine. Each name here is
-needed to start a session, so tests/kernel/test_nodes.py fails when one moves.
+needed to start a session, so tests/cluster/embedded/test_nodes.py fails when one moves.
 """
 
 from __future__ import annotations
