@@ -2,17 +2,23 @@
 
 import contextlib
 import io
+import os
 import socket
+import subprocess
+import sys
 import tempfile
 import threading
 from pathlib import Path
 
 import pytest
 
+from glue_ray_magics.link.errors import GlueRayError, describe_error
 from glue_ray_magics.link.frames import read_frame
+from glue_ray_magics.link.messages import Message
 from tests.released.conversation import CELLS
 from tests.released.wire import RawFrame, exchanges, read_frames, recorded_bytes, recorded_frames
 from tests.support.notebook import Notebook, wait_until
+from tests.support.transfers import NearSession
 
 
 class ReplayedAgent:
@@ -114,3 +120,71 @@ def test_each_frame_is_written_as_it_was_read(direction):
     data = recorded_bytes(direction)
     file = io.BytesIO(data)
     assert b"".join(read_frame(file.read).encode() for _ in recorded_frames(direction)) == data
+
+
+def test_a_session_kernel_answers_the_transfers_as_it_did():
+    session = NearSession()
+    session.user_ns["back"] = bytes(reversed(range(8)))
+    calls = [
+        (frame, answer)
+        for frame, replies in exchanges()
+        for answer in replies
+        if frame.body.get("method", "").startswith("transfer.")
+    ]
+    for call, expected in calls:
+        method = call.body["method"]
+        if "error" in expected.body:
+            with pytest.raises(GlueRayError) as failure:
+                session.call(method, call.body["arguments"], call.buffers)
+            assert describe_error(failure.value) == expected.body["error"]
+            continue
+        value, buffers = session.call(method, call.body["arguments"], call.buffers)
+        if method == "transfer.versions":
+            assert expected.body["value"].keys() <= value.keys()
+        else:
+            answer = RawFrame.create("answer", {"id": 0, "value": value}, map(bytes, buffers))
+            assert answer.steady() == expected.steady()
+    assert session.user_ns["sent"] == bytes(range(8))
+
+
+def test_an_agent_welcomes_and_ends_as_it_did(tmp_path):
+    """It is sent no `start`, which would start Ray; so its entries have lower numbers."""
+    (attach, welcome), (follow, _), *_, (stop, ending) = exchanges()
+    with tempfile.TemporaryDirectory(dir="/tmp") as name:
+        folder = Path(name, "glue-ray-key")
+        program = [sys.executable, "-m", "glue_ray_magics.cluster.embedded.main"]
+        agent = subprocess.Popen(
+            [*program, "key", tmp_path, str(os.getpid())],
+            env={**os.environ, "GLUE_RAY_SESSION_FOLDER": str(folder), "XDG_STATE_HOME": name},
+            stderr=subprocess.PIPE,
+        )
+        with agent, socket.socket(socket.AF_UNIX) as connection:
+            try:
+                agent.stderr.read()  # it closes this once it listens
+                connection.settimeout(60)
+                connection.connect(str(folder / "agent"))
+                connection.sendall(attach.encode() + follow.encode() + stop.encode())
+                heard = []
+                with connection.makefile("rb") as file:
+                    for frame in read_frames(file):
+                        heard.append(frame)
+                        if frame.kind == "ended":
+                            ack = RawFrame.create("ack", {"seq": frame.body["seq"]})
+                            connection.sendall(ack.encode())
+            finally:
+                agent.terminate()
+    received, *entries = ending
+    renumbered = [
+        RawFrame.create(each.kind, {**each.body, "seq": number})
+        for number, each in enumerate(entries, 1)
+    ]
+    assert heard == [*welcome, received, *renumbered]
+
+
+def test_an_agent_frames_a_kernels_messages_as_it_did():
+    recorded = [each for each in recorded_frames("from_agent") if each.kind == "message"]
+    assert recorded
+    for each in recorded:
+        frame = Message.from_frame(read_frame(io.BytesIO(each.encode()).read)).to_frame()
+        body = {key: value for key, value in each.body.items() if key != "seq"}
+        assert frame.encode() == RawFrame.create("message", body, each.buffers).encode()

@@ -1,5 +1,6 @@
 """Nothing that the release named may go. Additions are welcome."""
 
+import ast
 import json
 import pkgutil
 import re
@@ -80,6 +81,18 @@ def test_each_call_that_was_valid_means_the_same(name):
     assert [each for each in released if each not in today] == []
     added = [each for each in today if each not in released]
     assert all(each["default"] is not None or each["kind"].startswith("VAR_") for each in added)
+
+
+def test_the_workers_code_still_binds_each_name_of_a_cell():
+    """Only a group on Ray has the namespace itself, and the tests of training use that."""
+    bound = set()
+    for path in (PACKAGE / "train").rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.Dict):
+                bound |= {key.value for key in node.keys if isinstance(key, ast.Constant)}
+            elif isinstance(node, ast.Call) and getattr(node.func, "attr", "") == "update":
+                bound |= {each.arg for each in node.keywords}
+    assert set(RELEASED["names_on_workers"]) <= bound
 
 
 @pytest.mark.parametrize("path", RELEASED["errors"])

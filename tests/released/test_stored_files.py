@@ -1,17 +1,20 @@
-"""Records and checkpoints that the released code left on a disk."""
+"""What the released code left on a disk: checkpoints, records, and the paths in pickles."""
 
 import fcntl
 import json
 import pickle
+import subprocess
+import sys
 
 import pandas as pd
 import pytest
 
 from glue_ray_magics.cli import main
+from glue_ray_magics.common.local_sessions import records_folder
 from glue_ray_magics.legacy.checkpoint import Checkpoint
 from glue_ray_magics.legacy.model_checkpoints import TensorflowCheckpoint
-from glue_ray_magics.link.local_sessions import records_folder
 from tests.released.examples import RECORDED
+from tests.released.transfers import our_modules_in
 
 CHECKPOINT = RECORDED / "checkpoint"
 
@@ -47,3 +50,15 @@ def test_a_session_record_is_listed(name, state, tmp_path, monkeypatch, capsys):
     (listed,) = json.loads(capsys.readouterr().out)
     expected = {key: record[key] for key in ("session_id", "created", "reason")}
     assert listed == {**listed, **expected, "state": state, "tags": {"team": "vision"}}
+
+
+def stored_modules():
+    files = [path for path in RECORDED.rglob("*") if path.suffix in (".chunk", ".pickle")]
+    return sorted({name.decode() for path in files for name in our_modules_in(path.read_bytes())})
+
+
+# A kept session's environment imports the last one in each new process.
+@pytest.mark.parametrize("module", [*stored_modules(), "glue_ray_magics.cluster.process_setup"])
+def test_a_stored_path_imports_before_anything_else_has(module):
+    """In this process, an earlier import could have left the module under its stored path."""
+    subprocess.run([sys.executable, "-c", f"import {module}"], check=True)
