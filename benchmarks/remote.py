@@ -75,10 +75,10 @@ def main() -> None:
 
         reconnects = 0
         while reconnects < 50:
-            knocks = proxy.knocks
+            handshakes = proxy.handshakes
             proxy.cut(0.1)
             cell_milliseconds(remote)
-            reconnects += proxy.knocks > knocks
+            reconnects += proxy.handshakes > handshakes
         idle.append(report_idle("Idle for a minute after 50 reconnects", cluster, remote))
         remote.run("%stop_session")
 

@@ -60,8 +60,8 @@ def sessions(folder: Path, options: argparse.Namespace) -> None:
         "shutdown": lambda notebook, traces: notebook.manager.shutdown_kernel(),
         "restart": lambda notebook, traces: _restart(notebook),
         "notebook killed": lambda notebook, traces: os.kill(notebook.pid, signal.SIGKILL),
-        "agent killed": lambda notebook, traces: traces.keeper_and_agent()[1].kill(),
-        "agent terminated": lambda notebook, traces: traces.keeper_and_agent()[1].terminate(),
+        "agent killed": lambda notebook, traces: traces.reaper_and_agent()[1].kill(),
+        "agent terminated": lambda notebook, traces: traces.reaper_and_agent()[1].terminate(),
         "session kernel killed": lambda notebook, traces: traces.find("kernel.main")[0].kill(),
     }
     counts: Counter[str] = Counter()

@@ -42,18 +42,18 @@ class AgentChannel:
         listener: Listener,
         *,
         reconnect_seconds: float,
-        way_back: str,
+        reconnect_hint: str,
         ack_seconds: float,
     ) -> None:
         self._listener = listener
-        self._link = AgentLink(dial, self, reconnect_seconds, way_back, ack_seconds)
+        self._link = AgentLink(dial, self, reconnect_seconds, reconnect_hint, ack_seconds)
         self._welcome: dict[str, Any] = {}
         self._ready: Future[SessionInfo] = Future()
         self._caught_up = threading.Event()
         self._stop_heard = threading.Event()
         self._over = threading.Event()
         self._leaving = False
-        self._farewell: list[str] = []
+        self._last_message: list[str] = []
         self._end: GlueRayError | None = None
 
     def open(self) -> None:
@@ -123,7 +123,7 @@ class AgentChannel:
                 self._listener.on_lost(self._end)
             raise
         self._link.close()
-        return self._farewell
+        return self._last_message
 
     def detach(self) -> None:
         self._leaving = True
@@ -165,7 +165,7 @@ class AgentChannel:
         self._over.set()
 
     def _on_ended(self, body: dict[str, Any]) -> None:
-        self._farewell = body["farewell"]
+        self._last_message = body["farewell"]
         self._link.close()
         if body["error"]:
             self.on_end(rebuild_error(body["error"]))

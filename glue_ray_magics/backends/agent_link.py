@@ -39,13 +39,13 @@ class AgentLink:
         dial: Callable[[], Connection],
         owner: LinkOwner,
         reconnect_seconds: float,
-        way_back: str,
+        reconnect_hint: str,
         ack_seconds: float,
     ) -> None:
         self._dial = dial
         self._owner = owner
         self._reconnect_seconds = reconnect_seconds
-        self._way_back = way_back
+        self._reconnect_hint = reconnect_hint
         self._ack_seconds = ack_seconds
         self._client = uuid.uuid4().hex
         self._changed = threading.Condition()
@@ -225,7 +225,8 @@ class AgentLink:
                 if waited >= self._reconnect_seconds:
                     raise OutOfReachError(
                         f"The session has been out of reach for {waited:.0f} seconds "
-                        f"({str(fault).rstrip('.')}). It may still be running. {self._way_back}"
+                        f"({str(fault).rstrip('.')}). It may still be running. "
+                        + self._reconnect_hint
                     ) from None
             time.sleep(pause)
             pause = min(2 * pause, 2.0)

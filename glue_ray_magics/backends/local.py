@@ -44,9 +44,13 @@ _NO_RAY = "Install it with `pip install 'ray[default,data,train,tune]'`, or use 
 class LocalChannel(AgentChannel):
     def __init__(self, record: Record, listener: Listener) -> None:
         self._record = record
-        way_back = "Come back to it with %reconnect and its id."
+        reconnect_hint = "Come back to it with %reconnect and its id."
         super().__init__(
-            self._dial, listener, reconnect_seconds=10, way_back=way_back, ack_seconds=0.05
+            self._dial,
+            listener,
+            reconnect_seconds=10,
+            reconnect_hint=reconnect_hint,
+            ack_seconds=0.05,
         )
 
     def call(
@@ -61,10 +65,10 @@ class LocalChannel(AgentChannel):
             raise SessionLostError(f"The session kernel does not answer: {error}.") from error
 
     def stop(self, *, wait: bool) -> list[str]:
-        farewell = super().stop(wait=wait)
+        last_message = super().stop(wait=wait)
         if wait:
             _wait_until_gone(self._record)
-        return farewell
+        return last_message
 
     def _dial(self) -> Connection:
         try:
@@ -93,21 +97,21 @@ class LocalBackend:
             key = secrets.token_hex(4)
             folder = local_sessions.short_temporary_folder() / (local_sessions.FOLDER_PREFIX + key)
             record = Record(key, str(folder), time.time())
-            keeper = self._spawn(record)
+            reaper = self._spawn(record)
         except OSError as error:
             raise SessionStartError(f"The session could not start: {error}.") from error
         channel = LocalChannel(record, listener)
         try:
-            _wait_for_agent(keeper)
+            _wait_for_agent(reaper)
             channel.open()
             requirements = resolve_wheels(spec.requirements, self._settings, folder / "wheels")
             channel.start(replace(spec, requirements=requirements))
         except BaseException:
             channel.detach()
-            keeper.terminate()
-            keeper.wait(_END_SECONDS)
+            reaper.terminate()
+            reaper.wait(_END_SECONDS)
             raise
-        threading.Thread(target=keeper.wait, name="glue-ray-reaper", daemon=True).start()
+        threading.Thread(target=reaper.wait, name="glue-ray-child", daemon=True).start()
         return channel
 
     def attach(self, session_id: str, listener: Listener) -> Channel:
@@ -180,10 +184,10 @@ def _ray_version() -> str | None:
         return None
 
 
-def _wait_for_agent(keeper: subprocess.Popen[bytes]) -> None:
+def _wait_for_agent(reaper: subprocess.Popen[bytes]) -> None:
     """The agent closes its standard error once it listens, or else writes there why not."""
-    assert keeper.stderr
-    with keeper.stderr as pipe:
+    assert reaper.stderr
+    with reaper.stderr as pipe:
         errors = pipe.read().decode(errors="replace").strip()
     if "Traceback" in errors:
         raise SessionStartError(

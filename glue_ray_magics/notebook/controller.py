@@ -38,7 +38,7 @@ class Controller:
         self.previous_out_of_reach = False
         self._shell = shell
         self._relay = relay
-        self._owed_cells: list[str] = []
+        self._deferred_cells: list[str] = []
         self._files: SessionFiles | None = None
         self._began_with: dict[str, Any] = {}
         self._starting = threading.RLock()
@@ -64,8 +64,8 @@ class Controller:
         self._refuse_wrong_place(session)
         for text in self._files.before_cell() if self._files else ():
             self._relay.notice(text)
-        while self._owed_cells:
-            self._run_quietly(session, self._owed_cells.pop(0))
+        while self._deferred_cells:
+            self._run_quietly(session, self._deferred_cells.pop(0))
         return session
 
     def caller(self) -> Caller:
@@ -73,9 +73,9 @@ class Controller:
             raise NotSupportedError("Transfers need our agent, which Glue cannot run. Use S3.")
         return self.ready().channel
 
-    def owe(self, source: str) -> None:
+    def defer(self, source: str) -> None:
         """Run this on the session once there is one."""
-        self._owed_cells.append(source)
+        self._deferred_cells.append(source)
 
     def raise_if_lost(self) -> None:
         if self.session and self.session.state is State.LOST:
@@ -112,7 +112,7 @@ class Controller:
         self._adopt(session)
         self.cells_on_session = True
         # Those were meant for a new session, and would overwrite this one's variables.
-        self._owed_cells.clear()
+        self._deferred_cells.clear()
         # A session that was kept stays so, until this notebook says otherwise.
         self._keep(session, session.channel.info.kept or self.settings["keep_session"])
         print(f"Reconnected to session {summary(session.channel.info)}", flush=True)

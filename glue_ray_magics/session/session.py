@@ -88,7 +88,7 @@ class Session:
         if not self._try(Event.STOP):
             return []
         try:
-            farewell = self.channel.stop(wait=wait)
+            last_message = self.channel.stop(wait=wait)
         except BaseException:
             self._try(Event.STOP_FAILED)
             if self.loss:
@@ -96,7 +96,7 @@ class Session:
             raise
         self._try(Event.STOPPED)
         self._fail_requests(SessionLostError("The session was stopped."))
-        return farewell
+        return last_message
 
     def detach(self) -> None:
         if self._try(Event.DETACH):

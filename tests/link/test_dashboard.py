@@ -14,15 +14,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from glue_ray_magics.backends.jobs import dial
-from glue_ray_magics.cluster.job import door
-from glue_ray_magics.cluster.job.bell import Bell
+from glue_ray_magics.cluster.job import listener
+from glue_ray_magics.cluster.job.wake_up import WakeUps
 from glue_ray_magics.link.dashboard.record_stream import WINDOW_BYTES
-from glue_ray_magics.link.dashboard.wire import Knock, Names, decode_lines, encode_line
+from glue_ray_magics.link.dashboard.wire import Handshake, Names, decode_lines, encode_line
 from glue_ray_magics.link.frames import Frame, LinkBroken
 from tests.support.notebook import wait_until
 
 NAMES = Names.of("session")
-QUICK = {"slowest": 0.02, "slowest_if_rung": 0.02, "keep_alive": 0.1}
+QUICK = {"slowest": 0.02, "slowest_if_woken": 0.02, "keep_alive": 0.1}
 
 
 class Middle:
@@ -72,21 +72,21 @@ def middle(tmp_path):
 
 
 @pytest.fixture
-def entrance(middle):
-    pace = dataclasses.replace(door.PACE, **QUICK, silence=3, linger=1)
-    entrance = door.Door(middle, middle.folder, NAMES, pace)
-    yield entrance
-    entrance.close()
+def agents_end(middle):
+    pace = dataclasses.replace(listener.PACE, **QUICK, silence=3, linger=1)
+    agents_end = listener.DashboardListener(middle, middle.folder, NAMES, pace)
+    yield agents_end
+    agents_end.close()
 
 
 @pytest.fixture
-def connect(middle, entrance):
+def connect(middle, agents_end):
     made = []
 
     def connect():
         pace = dataclasses.replace(dial.PACE, **QUICK, silence=3)
         made.append(dial.dial(middle, "node", NAMES, check_job=bool, seconds=20, pace=pace))
-        return made[-1], entrance.accept()
+        return made[-1], agents_end.accept()
 
     yield connect
     for connection in made:
@@ -178,28 +178,30 @@ def test_quiet_is_not_silence_but_silence_is_noticed_at_both_ends(connect, middl
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs inotify")
-def test_the_bell_rings_for_each_read_and_follows_a_renamed_file(tmp_path):
-    rings = queue.SimpleQueue()
-    bell = Bell(lambda: rings.put(None))
+def test_a_wake_up_comes_for_each_read_and_follows_a_renamed_file(tmp_path):
+    woken = queue.SimpleQueue()
+    wake_ups = WakeUps(lambda: woken.put(None))
     draft, file = tmp_path / "draft", tmp_path / "list"
     for _ in range(2):
         draft.write_text("")
-        bell.watch(draft)
+        wake_ups.watch(draft)
         draft.replace(file)
-        file.write_text("written, which is no reason to ring")
+        file.write_text("written, which is no reason to wake")
         with pytest.raises(queue.Empty):
-            rings.get(timeout=0.2)
+            woken.get(timeout=0.2)
         file.read_text()
-        rings.get(timeout=30)
-    bell.close()
+        woken.get(timeout=30)
+    wake_ups.close()
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs inotify")
 def test_an_agent_that_has_stopped_polling_is_woken_by_the_notebook(middle):
-    never = {"fastest": 600, "slowest_if_rung": 600}
-    entrance = door.Door(middle, middle.folder, NAMES, dataclasses.replace(door.PACE, **never))
+    never = {"fastest": 600, "slowest_if_woken": 600}
+    agents_end = listener.DashboardListener(
+        middle, middle.folder, NAMES, dataclasses.replace(listener.PACE, **never)
+    )
     notebook = dial.dial(middle, "node", NAMES, check_job=bool, seconds=20)
-    agent = entrance.accept()
+    agent = agents_end.accept()
     # Enough for the agent to replace its list several times.
     for number in range(12):
         agent.send([Frame("down", {}, [bytes(5000)])])
@@ -207,20 +209,25 @@ def test_an_agent_that_has_stopped_polling_is_woken_by_the_notebook(middle):
         assert notebook.receive().kind == "down"
         assert agent.receive().body == {"n": number}
     notebook.close()
-    entrance.close()
+    agents_end.close()
 
 
 def test_the_real_paces_notice_silence_within_thirty_seconds():
-    for pace in (dial.PACE, door.PACE):
-        assert 3 * pace.keep_alive < pace.silence < 30 - max(pace.slowest, pace.slowest_if_rung)
+    for pace in (dial.PACE, listener.PACE):
+        assert 3 * pace.keep_alive < pace.silence < 30 - max(pace.slowest, pace.slowest_if_woken)
 
 
 @pytest.mark.parametrize(
-    "knock",
-    [b"\xff", b"[]", Knock("../../x", "").encode(), Knock("0" * 16, "no certificate").encode()],
+    "handshake",
+    [
+        b"\xff",
+        b"[]",
+        Handshake("../../x", "").encode(),
+        Handshake("0" * 16, "no certificate").encode(),
+    ],
 )
-def test_a_damaged_knock_does_not_shut_the_door(connect, middle, knock):
-    middle.keys[NAMES.knock] = knock
+def test_a_damaged_handshake_does_not_stop_the_listener(connect, middle, handshake):
+    middle.keys[NAMES.handshake] = handshake
     wait_until(lambda: not middle.keys)
     notebook, agent = connect()
     notebook.send([Frame("hello")])

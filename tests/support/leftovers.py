@@ -39,7 +39,7 @@ class Traces:
                     found.append(process)
         return sorted(found, key=lambda process: (process.create_time(), process.pid))
 
-    def keeper_and_agent(self):
+    def reaper_and_agent(self):
         return self.find("embedded.main")
 
     def left(self):

@@ -140,7 +140,7 @@ class Statements:
     def _get(self, statement_id: int, interrupt: threading.Event) -> Json:
         """The statement's state, waiting out passing faults for up to %reconnect_timeout."""
         began, failures = time.monotonic(), 0
-        way_back = f"The cell may still be running: %reconnect {self._session_id} follows it."
+        reconnect_hint = f"The cell may still be running: %reconnect {self._session_id} follows it."
         while True:
             try:
                 answer = self._api.call_once(
@@ -150,15 +150,15 @@ class Statements:
                 failures += 1
                 if fault.outcome is Outcome.REFUSED:
                     self.check_session()
-                    raise ClusterError(f"{fault}\n{way_back}") from fault
+                    raise ClusterError(f"{fault}\n{reconnect_hint}") from fault
                 if time.monotonic() - began > self._patience_seconds:
                     raise ClusterError(
-                        f"{fault}\nGave up at %reconnect_timeout. {way_back}"
+                        f"{fault}\nGave up at %reconnect_timeout. {reconnect_hint}"
                     ) from fault
                 if failures == ATTEMPTS:
                     self._notice(f"{fault} Still trying; the cell runs on.")
                 if interrupt.wait(retry_pause(failures)) and failures >= ATTEMPTS:
-                    raise Interrupted(f"Glue is out of reach. {way_back}") from fault
+                    raise Interrupted(f"Glue is out of reach. {reconnect_hint}") from fault
             else:
                 statement: Json = answer["Statement"]
                 return statement

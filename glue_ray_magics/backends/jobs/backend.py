@@ -44,17 +44,17 @@ class JobChannel(AgentChannel):
             job.dial,
             listener,
             reconnect_seconds=minutes * 60,
-            way_back=f"When the cluster is in reach again, run %reconnect {session_id}",
+            reconnect_hint=f"When the cluster is in reach again, run %reconnect {session_id}",
             ack_seconds=_ACK_SECONDS,
         )
         self._job = job
 
     def stop(self, *, wait: bool) -> list[str]:
-        farewell = super().stop(wait=wait)
+        last_message = super().stop(wait=wait)
         if wait:
             with contextlib.suppress(LinkBroken):
                 self._job.wait_until_ended(_EXIT_SECONDS)
-        return farewell
+        return last_message
 
 
 class JobsBackend:
@@ -120,9 +120,9 @@ class JobsBackend:
             job, details = self._find(dashboard, session_id)
             if has_ended(details):
                 return []
-            farewell: list[str] = []
+            last_message: list[str] = []
             try:
-                farewell = _call(job, "farewell", "stop")
+                last_message = _call(job, "farewell", "stop")
                 stopped = job.wait_until_ended(_EXIT_SECONDS)
             except (LinkBroken, GlueRayError):
                 stopped = False
@@ -133,7 +133,7 @@ class JobsBackend:
                         f"Ray was asked to stop job {job.id}, and has not yet. "
                         "Look at it on the dashboard's Jobs page."
                     )
-            return farewell
+            return last_message
 
     def logs(self, session_id: str) -> str:
         with self._reach() as dashboard:

@@ -17,11 +17,11 @@ from glue_ray_magics.backends.jobs.dashboard import Dashboard
 from glue_ray_magics.link.connection import Connection
 from glue_ray_magics.link.dashboard.record_stream import Pace, RecordStream
 from glue_ray_magics.link.dashboard.tls_connection import TlsConnection, new_context
-from glue_ray_magics.link.dashboard.wire import Knock, Names, decode_lines
+from glue_ray_magics.link.dashboard.wire import Handshake, Names, decode_lines
 from glue_ray_magics.link.frames import LinkBroken
 
 PACE = Pace(asks=True, fastest=0.002, streaming=0.05, slowest=4.0, linger=0.0)
-_KNOCK_AGAIN_SECONDS = 1.5
+_REPEAT_SECONDS = 1.5
 
 
 class NotebookMailboxes:
@@ -70,33 +70,33 @@ def dial(
     seconds: float,
     pace: Pace = PACE,
 ) -> Connection:
-    """Knock until the agent answers. `check_job` raises if it never will."""
+    """Repeat the handshake until the agent answers. `check_job` raises if it never will."""
     context, certificate = new_identity()
-    knock = Knock(secrets.token_hex(8), certificate)
+    handshake = Handshake(secrets.token_hex(8), certificate)
     try:
-        _knock(dashboard, node_id, names, knock, check_job, time.monotonic() + seconds)
+        _await_answer(dashboard, node_id, names, handshake, check_job, time.monotonic() + seconds)
     except BaseException:
-        dashboard.expire_packages([names.knock])
+        dashboard.expire_packages([names.handshake])
         raise
-    mailboxes = NotebookMailboxes(dashboard, node_id, names, knock.attachment)
+    mailboxes = NotebookMailboxes(dashboard, node_id, names, handshake.attachment)
     return TlsConnection(RecordStream(mailboxes, pace), context)
 
 
-def _knock(
+def _await_answer(
     dashboard: Dashboard,
     node_id: str,
     names: Names,
-    knock: Knock,
+    handshake: Handshake,
     check_job: Callable[[], object],
     deadline: float,
 ) -> None:
     while time.monotonic() < deadline:
-        # Repeated, because another notebook's knock may replace ours.
-        dashboard.put_package(names.knock, knock.encode())
-        knocked = time.monotonic()
-        while (waited := time.monotonic() - knocked) < _KNOCK_AGAIN_SECONDS:
+        # Repeated, because another notebook's handshake may replace ours.
+        dashboard.put_package(names.handshake, handshake.encode())
+        sent = time.monotonic()
+        while (waited := time.monotonic() - sent) < _REPEAT_SECONDS:
             time.sleep(0.02 + waited / 10)
-            if dashboard.log_names(node_id, names.down_list(knock.attachment)):
+            if dashboard.log_names(node_id, names.down_list(handshake.attachment)):
                 return
         check_job()
     raise LinkBroken("the session's job is running, but does not answer")

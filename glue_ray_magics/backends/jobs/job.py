@@ -131,7 +131,7 @@ class Job:
             raise session_ended("the cluster's head was restarted, and no longer knows its job")
         if has_ended(details):
             raise session_ended(self.reason(details))
-        # The job outlasts its last sweep by a moment, in which a knock would be left behind.
+        # The job outlasts its last sweep by a moment, in which a handshake would be left behind.
         if reason := self._logged_reason():
             raise session_ended(reason)
         return details

@@ -37,7 +37,7 @@ _log = logging.getLogger(__name__)
 
 _TICK_SECONDS = 0.25
 _UNCLAIMED_SECONDS = 120.0
-_LAST_WORDS_SECONDS = 3.0
+_CLOSING_SECONDS = 3.0
 
 
 class Agent:
@@ -166,13 +166,13 @@ class Agent:
             if self._relay:
                 self._relay.close()
             if self._starter:
-                self._starter.join(_LAST_WORDS_SECONDS)
+                self._starter.join(_CLOSING_SECONDS)
             error = describe_error(self._start_error) if self._start_error else None
-            farewell = self._site.farewell()
-            body = {"reason": self._ending.reason, "error": error, "farewell": farewell}
+            last_message = self._site.last_message()
+            body = {"reason": self._ending.reason, "error": error, "farewell": last_message}
             self._messages.append(Frame("ended", body), essential=True)
             if self._attachments.attached:
-                self._messages.wait_until_released(_LAST_WORDS_SECONDS)
+                self._messages.wait_until_released(_CLOSING_SECONDS)
         finally:
             self._site.close(self._ending)
             self._attachments.close()

@@ -242,8 +242,8 @@ class KernelRelay:
         if death := self._kernel.death():
             for descriptor in list(self._kernel.pipes):
                 self._read_pipe(descriptor)
-            last_words = "" if self._serving else self._native.last_errors()
-            self._lose(f"its kernel {death}" + (f":\n{last_words}" if last_words else ""))
+            last_errors = "" if self._serving else self._native.last_errors()
+            self._lose(f"its kernel {death}" + (f":\n{last_errors}" if last_errors else ""))
 
     def _notice(self, text: str) -> None:
         self._batcher.flush()

@@ -1,6 +1,6 @@
 """What native code and child programs write to the session kernel's descriptors 1 and 2.
 
-The agent reads these rather than the kernel, so that a crash's last words are not lost with it.
+The agent reads these rather than the kernel, so that a crash's last output is not lost with it.
 """
 
 from __future__ import annotations

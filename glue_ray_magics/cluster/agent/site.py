@@ -52,7 +52,7 @@ class Site(Protocol):
     def check(self, kept: bool) -> Ending | None:
         """Called a few times a second: has anything here ended the session?"""
 
-    def farewell(self) -> list[str]:
+    def last_message(self) -> list[str]:
         """Lines for whoever stops the session, such as the files that it leaves."""
 
     def close(self, ending: Ending) -> None:

@@ -1,7 +1,7 @@
-"""The program behind an embedded session: the agent, and a keeper that outlives it.
+"""The program behind an embedded session: the agent, and a reaper that outlives it.
 
-The keeper is the agent's parent and only waits. However the agent ends, even by SIGKILL and with
-no notebook attached, the keeper clears the session away.
+The reaper is the agent's parent and only waits. However the agent ends, even by SIGKILL and with
+no notebook attached, the reaper clears the session away.
 """
 
 from __future__ import annotations
@@ -35,14 +35,14 @@ def main(key: str, working_dir: str, owner_pid: str) -> None:
         fcntl.flock(lock, fcntl.LOCK_EX)
         record.save()
         if sys.platform == "linux":
-            # Orphans then become the keeper's children, where it can find them.
+            # Orphans then become the reaper's children, where it can find them.
             ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
         agent = os.fork()
     except BaseException:
         clear_away(record, spare={os.getpid()})
         raise
     if agent:
-        _keep(agent, record)
+        _reap(agent, record)
     else:
         site = EmbeddedSite(record, Path(working_dir), owner)
         _let_go_of_notebook()
@@ -52,7 +52,7 @@ def main(key: str, working_dir: str, owner_pid: str) -> None:
     os._exit(0)
 
 
-def _keep(agent: int, record: Record) -> None:
+def _reap(agent: int, record: Record) -> None:
     _let_go_of_notebook()
     for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
         signal.signal(number, lambda number, frame: os.kill(agent, number))

@@ -75,7 +75,7 @@ class EmbeddedSite:
         self._record = record
         self._working_dir = working_dir
         self._owner = owner
-        self._keeper = os.getppid()
+        self._reaper = os.getppid()
         self._listener = listen(self.folder / AGENT_SOCKET)
         self._head: subprocess.Popen[bytes] | None = None
         self._ready = False
@@ -139,7 +139,7 @@ class EmbeddedSite:
             return Ending("its Ray head node died", failed=True)
         return None
 
-    def farewell(self) -> list[str]:
+    def last_message(self) -> list[str]:
         return []
 
     def close(self, ending: Ending) -> None:
@@ -147,7 +147,7 @@ class EmbeddedSite:
         if ending.failed and (errors := self._head_errors()):
             SessionLog(self.log_folder).write(errors)
         self._update(state="FAILED" if ending.failed else "STOPPED", reason=ending.reason)
-        clear_away(self._record, spare={os.getpid(), self._keeper})
+        clear_away(self._record, spare={os.getpid(), self._reaper})
         # On a full disk there may only now be room for the record.
         self._update()
 

@@ -34,21 +34,21 @@ def rays_python() -> str | None:
 def run(session_id: str) -> int:
     from glue_ray_magics.cluster.agent.agent import Agent
     from glue_ray_magics.cluster.agent.site import Ending
-    from glue_ray_magics.cluster.job.door import sweep
-    from glue_ray_magics.cluster.job.places import Places
+    from glue_ray_magics.cluster.job.folders import JobFolders
+    from glue_ray_magics.cluster.job.listener import sweep
     from glue_ray_magics.cluster.job.site import JobSite
     from glue_ray_magics.cluster.nodes.ray_private import Store
 
     # Stopping a job signals all of its processes, the agent among them.
     for number in _ENDING_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
-    places = Places(session_id)
+    folders = JobFolders(session_id)
     agent = os.fork()
     if not agent:
         for number in _ENDING_SIGNALS:
             signal.signal(number, signal.SIG_DFL)
         try:
-            site = JobSite(session_id, places)
+            site = JobSite(session_id, folders)
             Agent(site).run()
             os._exit(int(not site.ending or site.ending.failed))
         except BaseException:
@@ -58,9 +58,9 @@ def run(session_id: str) -> int:
     code = os.waitstatus_to_exitcode(os.waitpid(agent, 0)[1])
     if code not in (0, 1):
         how = f"was killed by {signal.Signals(-code).name}" if code < 0 else "failed"
-        if places.private.exists():
-            places.close(Ending(f"its agent {how}", failed=True))
-        sweep(Store(os.environ["RAY_ADDRESS"]), places.ray_logs, places.names.prefix)
+        if folders.private.exists():
+            folders.close(Ending(f"its agent {how}", failed=True))
+        sweep(Store(os.environ["RAY_ADDRESS"]), folders.ray_logs, folders.names.prefix)
     return int(code != 0)
 
 

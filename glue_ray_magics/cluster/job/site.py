@@ -17,12 +17,12 @@ from glue_ray_magics.cluster.agent.site import Ending, KernelPlan
 from glue_ray_magics.cluster.agent.variables import session_variables
 from glue_ray_magics.cluster.environment import Environment
 from glue_ray_magics.cluster.environment.inventory import Inventory
-from glue_ray_magics.cluster.job.door import Door
-from glue_ray_magics.cluster.job.holder import Holder
-from glue_ray_magics.cluster.job.places import Places
+from glue_ray_magics.cluster.job.folders import JobFolders
+from glue_ray_magics.cluster.job.listener import DashboardListener
+from glue_ray_magics.cluster.job.node_reservation import NodeReservation
 from glue_ray_magics.cluster.nodes.node_folder import GCS_ADDRESS, PREFIX, STEPS_NEEDED
 from glue_ray_magics.cluster.nodes.ray_private import Store
-from glue_ray_magics.cluster.nodes.recipe import Recipe, Shelf, is_secret
+from glue_ray_magics.cluster.nodes.recipe import Recipe, RecipeStore, is_secret
 from glue_ray_magics.common.versions import version_of
 from glue_ray_magics.link.calls import Answer, Handler
 from glue_ray_magics.link.connection import Connection
@@ -36,41 +36,43 @@ _SOURCE_FOLDER = str(Path(__file__).parents[3])
 
 
 class JobSite:
-    def __init__(self, session_id: str, places: Places) -> None:
-        self.folder = self.log_folder = places.private
+    def __init__(self, session_id: str, folders: JobFolders) -> None:
+        self.folder = self.log_folder = folders.private
         self.calls: Mapping[str, Handler] = {
             "package_part": self._store_part,
-            "farewell": lambda arguments, buffers: Answer(self.farewell()),
+            "farewell": lambda arguments, buffers: Answer(self.last_message()),
         }
         self.ending: Ending | None = None
         self._session_id = session_id
-        self._places = places
+        self._folders = folders
         store = Store(os.environ["RAY_ADDRESS"])
-        self._shelf = Shelf(store, places.names)
-        self._door = Door(store, places.ray_logs, places.names)
-        self._holder: Holder | None = None
+        self._recipes = RecipeStore(store, folders.names)
+        self._listener = DashboardListener(store, folders.ray_logs, folders.names)
+        self._reservation: NodeReservation | None = None
         self._notes: list[str] = []
 
     def accept(self) -> Connection:
-        return self._door.accept()
+        return self._listener.accept()
 
     def prepare(
         self, spec: SessionSpec, report: Callable[[str], None], cancelled: threading.Event
     ) -> KernelPlan:
         variables = session_variables(spec)
         recipe = Recipe([_KERNEL_NEEDS, *spec.requirements], variables, spec.install_timeout * 60)
-        environment = self._shelf.build(recipe, self._places.node, report, cancelled)
-        self._places.node.update(is_head=True)
+        environment = self._recipes.build(recipe, self._folders.node, report, cancelled)
+        self._folders.node.update(is_head=True)
         self._notes += environment.notes
         _use_packages(environment)
 
         # Workers do without ipykernel, so that a session with no packages installs nothing there.
         wanted = [*recipe.requirements, *_versions(environment)] if spec.requirements else []
-        self._shelf.publish(replace(recipe, requirements=wanted))
+        self._recipes.publish(replace(recipe, requirements=wanted))
         runtime_env = self._workers_env(variables, steps=int(bool(wanted or recipe.secrets)))
         nodes = spec.min_workers or 1
         if (wanted or nodes > 1) and not cancelled.is_set():
-            self._holder = Holder(self._places.names.prefix, runtime_env, nodes, int(bool(wanted)))
+            self._reservation = NodeReservation(
+                self._folders.names.prefix, runtime_env, nodes, int(bool(wanted))
+            )
         kernel_variables = {
             **_inherited_variables(),
             **variables,
@@ -78,13 +80,13 @@ class JobSite:
             "GLUE_RAY_RUNTIME_ENV": json.dumps(runtime_env),
             "GLUE_RAY_KERNEL_HOOK": "glue_ray_magics.cluster.kernel.job_hook:install",
         }
-        return KernelPlan(environment.python, kernel_variables, self._places.work)
+        return KernelPlan(environment.python, kernel_variables, self._folders.work)
 
     def wait_until_ready(
         self, report: Callable[[str], None], cancelled: threading.Event
     ) -> SessionInfo:
-        if self._holder:
-            self._notes += self._holder.wait(report, cancelled)
+        if self._reservation:
+            self._notes += self._reservation.wait(report, cancelled)
         # Only the notebook knows by what address it reaches the cluster.
         return SessionInfo(self._session_id, place="", notes=self._notes)
 
@@ -92,29 +94,29 @@ class JobSite:
         # A notebook that has gone may only be asleep, and Ray ends the job if the head fails.
         return None
 
-    def farewell(self) -> list[str]:
-        return self._places.left_files()
+    def last_message(self) -> list[str]:
+        return self._folders.left_files()
 
     def close(self, ending: Ending) -> None:
         self.ending = ending
-        if self._holder:
-            self._holder.close()
-        # The ending comes first: a notebook that finds the door shut looks for it.
-        self._places.close(ending)
-        self._door.close()
+        if self._reservation:
+            self._reservation.close()
+        # The ending comes first: a notebook that gets no answer looks for it.
+        self._folders.close(ending)
+        self._listener.close()
 
     def _store_part(self, arguments: dict[str, Any], buffers: Sequence[Bytes]) -> Answer:
-        self._shelf.put_part(arguments["digest"], arguments["number"], bytes(buffers[0]))
+        self._recipes.put_part(arguments["digest"], arguments["number"], bytes(buffers[0]))
         return Answer()
 
     def _workers_env(self, variables: dict[str, str], steps: int) -> dict[str, Any]:
         public = {name: value for name, value in variables.items() if not is_secret(name, value)}
         ours = {
-            PREFIX: self._places.names.prefix,
+            PREFIX: self._folders.names.prefix,
             GCS_ADDRESS: os.environ["RAY_ADDRESS"],
             STEPS_NEEDED: str(steps),
         }
-        source = package_uri(self._places.names.source)
+        source = package_uri(self._folders.names.source)
         return {"py_modules": [source], "env_vars": {**public, **ours}}
 
 

@@ -12,7 +12,7 @@ from glue_ray_magics.cluster.kernel.ray_connection import extend_runtime_env
 from glue_ray_magics.cluster.nodes.node_folder import STEPS_NEEDED
 from glue_ray_magics.cluster.nodes.other_nodes import bring_packages
 from glue_ray_magics.cluster.nodes.ray_private import Store
-from glue_ray_magics.cluster.nodes.recipe import Shelf
+from glue_ray_magics.cluster.nodes.recipe import RecipeStore
 from glue_ray_magics.link.dashboard.wire import Names
 from glue_ray_magics.link.spec import SessionSpec
 from glue_ray_magics.transfer.package_files import name_found_wheels, send_file
@@ -25,13 +25,13 @@ def install(shell: InteractiveShell, spec: SessionSpec) -> None:
     names, address = Names.of(spec.session_id), os.environ["RAY_ADDRESS"]
 
     def install_on_other_nodes(arguments: list[str]) -> None:
-        shelf = Shelf(Store(address), names)
-        recipe = shelf.recipe()
+        recipes = RecipeStore(Store(address), names)
+        recipe = recipes.recipe()
         assert recipe
         recipe.installs.append(
             {
                 "arguments": [
-                    send_file(each, shelf.put_part) for each in name_found_wheels(arguments)
+                    send_file(each, recipes.put_part) for each in name_found_wheels(arguments)
                 ],
                 # A cell may have named an index with %env.
                 "variables": {
@@ -41,7 +41,7 @@ def install(shell: InteractiveShell, spec: SessionSpec) -> None:
                 },
             }
         )
-        shelf.publish(recipe)
+        recipes.publish(recipe)
         extend_runtime_env({"env_vars": {STEPS_NEEDED: str(recipe.steps)}})
         if ray.is_initialized():
             for note in bring_packages(names.prefix, recipe.steps, lambda step: None):

@@ -35,7 +35,7 @@ class NodeFolder:
         self.path = Path(tempfile.gettempdir(), f"{prefix}{os.getuid()}")
         self.layer = self.path / "layer"
         self.files = self.path / "files"
-        self.lock = self.path / "keeper.lock"
+        self.lock = self.path / "installer.lock"
         self._status = self.path / "status.json"
 
     @property
@@ -57,7 +57,7 @@ class NodeFolder:
             return {}
 
     def update(self, **changes: object) -> None:
-        """Only one thread on a node writes: the agent's on the head, elsewhere the keeper's."""
+        """Only one thread on a node writes: the agent's on the head, elsewhere the installer's."""
         draft = self._status.with_suffix(".new")
         draft.write_text(json.dumps({**self.status(), **changes}))
         draft.replace(self._status)

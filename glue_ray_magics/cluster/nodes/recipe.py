@@ -43,7 +43,7 @@ class Recipe:
         return {name: value for name, value in self.variables.items() if is_secret(name, value)}
 
 
-class Shelf:
+class RecipeStore:
     """A session's recipe, and the files that it names."""
 
     def __init__(self, store: Store, names: Names) -> None:

@@ -2,7 +2,7 @@
 
 Python runs this as `sitecustomize`, from the `py_modules` that Ray brings to every node, so a node
 that joins late is served like any other. Should an install outlast Ray's patience with a starting
-worker, Ray starts another, and the node's keeper carries on meanwhile.
+worker, Ray starts another, and the node's installer carries on meanwhile.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from typing import Any
 
 from glue_ray_magics.cluster.nodes.node_folder import GCS_ADDRESS, PREFIX, STEPS_NEEDED, NodeFolder
 
-_KEEPER_STARTS = 3
+_INSTALLER_STARTS = 3
 
 
 def start(hook_file: str) -> None:
@@ -34,11 +34,11 @@ def wait_for_steps(prefix: str, steps: int, seconds: float = float("inf")) -> di
     folder.create()
     deadline, starts = time.monotonic() + seconds, 0
     while not (status := folder.status()).get("is_head"):
-        if _start_keeper(folder, prefix):
+        if _start_installer(folder, prefix):
             starts += 1
         if status.get("steps", 0) >= steps or time.monotonic() > deadline:
             break
-        if starts > _KEEPER_STARTS:
+        if starts > _INSTALLER_STARTS:
             error = "The process that installs them keeps dying. Is memory short?"
             return {**status, "steps": steps, "error": error}
         time.sleep(0.1)
@@ -67,8 +67,8 @@ def _join_session(prefix: str, steps: int) -> None:
     importlib.import_module("glue_ray_magics.cluster.nodes.process_setup")
 
 
-def _start_keeper(folder: NodeFolder, prefix: str) -> bool:
-    """Start the node's keeper unless it runs. It inherits the lock, and holds it for life."""
+def _start_installer(folder: NodeFolder, prefix: str) -> bool:
+    """Start the node's installer unless it runs. It inherits the lock, and holds it for life."""
     with folder.lock.open("a") as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -76,10 +76,10 @@ def _start_keeper(folder: NodeFolder, prefix: str) -> bool:
             return False
         import subprocess
 
-        keeper = [sys.executable, "-m", "glue_ray_magics.cluster.nodes.keeper"]
+        installer = [sys.executable, "-m", "glue_ray_magics.cluster.nodes.node_installer"]
         # By way of a shell that exits, because Ray ends a worker's children with the worker.
         subprocess.run(
-            ["/bin/sh", "-c", '"$@" &', "sh", *keeper, prefix, os.environ[GCS_ADDRESS]],
+            ["/bin/sh", "-c", '"$@" &', "sh", *installer, prefix, os.environ[GCS_ADDRESS]],
             env={name: value for name, value in os.environ.items() if name != PREFIX},
             cwd="/",
             stdin=subprocess.DEVNULL,

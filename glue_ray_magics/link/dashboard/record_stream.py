@@ -57,11 +57,11 @@ class Pace:
     linger: float  # how long a closed stream waits for the other side to collect the rest
     keep_alive: float = 6.0
     silence: float = 22.0
-    slowest_if_rung: float = 0.0  # once `RecordStream.ring` has shown that posts are announced
+    slowest_if_woken: float = 0.0  # once `RecordStream.wake` has shown that posts are announced
 
-    def delay(self, since_request: float, since_data: float, *, is_rung: bool) -> float:
+    def delay(self, since_request: float, since_data: float, *, is_woken: bool) -> float:
         floor = min(since_request / 20, self.streaming)
-        slowest = max(self.slowest, self.slowest_if_rung if is_rung else 0)
+        slowest = max(self.slowest, self.slowest_if_woken if is_woken else 0)
         return min(max(since_data / 10, floor, self.fastest), slowest)
 
 
@@ -75,7 +75,7 @@ class RecordStream:
         self._finished = threading.Event()
         self._fault: str | None = None
         self._closed_at: float | None = None
-        self._other_closed = self._is_rung = False
+        self._other_closed = self._is_woken = False
 
         self._outbox = bytearray()
         self._posted_bytes = 0
@@ -119,9 +119,9 @@ class RecordStream:
         # The process may be about to exit.
         self._posted_all.wait(_FLUSH_SECONDS)
 
-    def ring(self) -> None:
+    def wake(self) -> None:
         """The other side may have posted, so look now."""
-        self._is_rung = True
+        self._is_woken = True
         self._poll_now.set()
 
     def wait_until_finished(self, seconds: float) -> bool:
@@ -232,7 +232,7 @@ class RecordStream:
             if not bulk and not self._other_closed:
                 now = time.monotonic()
                 quiet = now - self._last_request, now - self._last_data
-                self._poll_now.wait(self._pace.delay(*quiet, is_rung=self._is_rung))
+                self._poll_now.wait(self._pace.delay(*quiet, is_woken=self._is_woken))
 
     def _take(self, record: bytes) -> None:
         if len(record) < _HEADER.size:

@@ -1,7 +1,7 @@
 """What the two sides agree on to talk through a Ray dashboard's port.
 
 Up: the notebook stores each record with Ray's package upload; the agent takes it out of the
-cluster's key-value store. An attachment begins with a knock, under a key that the agent watches.
+cluster's key-value store. An attachment begins with a handshake, under a key that the agent polls.
 
 Down: the agent lists its unacknowledged records in a file in Ray's log folder, a line each, and
 the notebook polls that through the log API. A large record has a file to itself, so that it is
@@ -42,7 +42,8 @@ class Names:
         return f"{self.prefix}source.zip"
 
     @property
-    def knock(self) -> str:
+    def handshake(self) -> str:
+        # The key is part of the protocol: a kept session of any release watches this one.
         return f"{self.prefix}knock.zip"
 
     @property
@@ -71,7 +72,7 @@ def package_uri(name: str) -> str:
 
 
 @dataclass(frozen=True)
-class Knock:
+class Handshake:
     """A request for an attachment. It holds no secret."""
 
     attachment: str
@@ -81,16 +82,19 @@ class Knock:
         return json.dumps({"version": LINK_VERSION, **vars(self)}).encode()
 
     @classmethod
-    def decode(cls, data: bytes) -> Knock:
+    def decode(cls, data: bytes) -> Handshake:
         try:
             body = json.loads(data)
-            knock = cls(body["attachment"], body["certificate"])
-            valid = re.fullmatch("[0-9a-f]{16}", knock.attachment) and knock.certificate.isascii()
+            handshake = cls(body["attachment"], body["certificate"])
+            valid = (
+                re.fullmatch("[0-9a-f]{16}", handshake.attachment)
+                and handshake.certificate.isascii()
+            )
         except (ValueError, TypeError, KeyError, AttributeError) as error:
-            raise LinkBroken("the knock is damaged") from error
+            raise LinkBroken("the handshake is damaged") from error
         if not valid or body.get("version") != LINK_VERSION:
-            raise LinkBroken("the knock is not one of this release's")
-        return knock
+            raise LinkBroken("the handshake is not one of this release's")
+        return handshake
 
 
 def encode_line(number: int, record: bytes) -> bytes:

@@ -127,7 +127,7 @@ class Router:
         if part.where is Where.LOCAL or can_wait or not controller.cells_on_session:
             reply = await self._run_here(part.source, cell, last)
             if part.where is Where.BOTH and reply["status"] == "ok" and controller.cells_on_session:
-                controller.owe(part.source)
+                controller.defer(part.source)
             return reply
         if part.where is Where.BOTH:
             with capture_output():

@@ -109,8 +109,8 @@ class SessionMagics:
         return expand(argument, self._controller.namespace).strip().strip("'\"")
 
 
-def _say_stopped(session_id: str, farewell: list[str]) -> None:
-    print(f"Stopped session {session_id}.", *farewell, sep="\n")
+def _say_stopped(session_id: str, last_message: list[str]) -> None:
+    print(f"Stopped session {session_id}.", *last_message, sep="\n")
 
 
 def session_only(label: str) -> Callable[..., None]:

@@ -14,7 +14,7 @@ class Proxy:
         self.url = f"http://127.0.0.1:{self._listener.getsockname()[1]}"
         self.refusing = False
         self.silent = False
-        self.knocks = 0  # one or more for each new attachment
+        self.handshakes = 0  # one or more for each new attachment
         self._sockets = set()
         threading.Thread(target=self._serve, daemon=True).start()
 
@@ -57,7 +57,7 @@ class Proxy:
         with contextlib.suppress(OSError):
             while (data := source.recv(2**16)) and not self.refusing:
                 if not self.silent:
-                    self.knocks += data.startswith(b"PUT ") and b"-knock.zip " in data
+                    self.handshakes += data.startswith(b"PUT ") and b"-knock.zip " in data
                     target.sendall(data)
         self._reset(source)
         self._reset(target)

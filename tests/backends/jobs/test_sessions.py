@@ -94,11 +94,11 @@ def test_every_line_arrives_once_through_fifty_cuts_and_a_silence(cluster, proxy
     with stopping_notebook(tmp_path, through(proxy.url, cluster)) as notebook:
         cell = notebook.start(COUNT_UNTIL_TOLD.format(flag=str(flag)))
         notebook.wait_for(lambda: "line 0" in cell.stdout, result=cell)
-        knocks = proxy.knocks
+        handshakes = proxy.handshakes
         for _ in range(50):
             time.sleep(chance.uniform(0, 0.7))
             proxy.cut(chance.choice([0, 0.1, 0.2]))
-        assert proxy.knocks - knocks >= 10, "the cuts must force new attachments"
+        assert proxy.handshakes - handshakes >= 10, "the cuts must force new attachments"
 
         def after_a_pause():
             until = time.monotonic() + 3

@@ -28,7 +28,7 @@ ENDINGS = {
     "shutdown": lambda notebook, traces: notebook.manager.shutdown_kernel(),
     "restart": lambda notebook, traces: notebook.manager.restart_kernel(),
     "notebook killed": lambda notebook, traces: os.kill(notebook.pid, signal.SIGKILL),
-    "agent killed": lambda notebook, traces: traces.keeper_and_agent()[1].kill(),
+    "agent killed": lambda notebook, traces: traces.reaper_and_agent()[1].kill(),
 }
 
 
@@ -78,7 +78,7 @@ def test_start_up_can_be_interrupted(open_notebook, traces):
 def test_a_loss_between_cells_fails_the_next_and_the_one_after_starts_anew(open_notebook, traces):
     notebook = open_notebook()
     notebook.run(BUSY)
-    traces.keeper_and_agent()[1].kill()
+    traces.reaper_and_agent()[1].kill()
     traces.assert_gone()
     lost = notebook.fail("print(1)")
     assert "its agent was killed" in lost.evalue
@@ -92,7 +92,7 @@ def test_what_outlives_agent_and_notebook_is_swept_at_the_next_start(open_notebo
     notebook.run(BUSY)
     doomed = traces.processes()
     (record,) = traces.records()
-    for process in traces.keeper_and_agent():
+    for process in traces.reaper_and_agent():
         process.kill()
     os.kill(notebook.pid, signal.SIGKILL)
     assert os.path.exists(record["folder"])
@@ -143,7 +143,7 @@ def test_only_an_interrupt_after_the_notice_restarts_a_stuck_kernel(open_noteboo
 def test_an_interrupted_stop_does_not_wedge_the_notebook(open_notebook, traces):
     notebook = open_notebook()
     notebook.run("import os")
-    agent = traces.keeper_and_agent()[1]
+    agent = traces.reaper_and_agent()[1]
     agent.suspend()
     try:
         stop = notebook.start("%stop_session")

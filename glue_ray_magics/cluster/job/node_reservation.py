@@ -23,7 +23,7 @@ _NODE_WAIT_SECONDS = 10
 _BUNDLE = {"memory": 2**20}
 
 
-class Holder:
+class NodeReservation:
     """The agent's handle on that process."""
 
     def __init__(self, prefix: str, runtime_env: dict[str, Any], nodes: int, steps: int) -> None:

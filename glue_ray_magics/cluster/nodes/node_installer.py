@@ -18,7 +18,7 @@ from typing import Any
 
 from glue_ray_magics.cluster.nodes.node_folder import NodeFolder
 from glue_ray_magics.cluster.nodes.ray_private import Store
-from glue_ray_magics.cluster.nodes.recipe import Recipe, Shelf
+from glue_ray_magics.cluster.nodes.recipe import Recipe, RecipeStore
 from glue_ray_magics.common.redact import redact
 from glue_ray_magics.link.dashboard.wire import Names
 from glue_ray_magics.link.errors import PackageError
@@ -36,12 +36,12 @@ raise SystemExit(main())
 """
 
 
-class Keeper:
-    def __init__(self, shelf: Shelf, folder: NodeFolder) -> None:
-        self._shelf = shelf
+class NodeInstaller:
+    def __init__(self, recipes: RecipeStore, folder: NodeFolder) -> None:
+        self._recipes = recipes
         self._folder = folder
         self._ended = threading.Event()
-        self._installer: threading.Thread | None = None
+        self._thread: threading.Thread | None = None
         self._pip: subprocess.Popen[str] | None = None
 
     def run(self) -> None:
@@ -51,22 +51,22 @@ class Keeper:
             self._ended.set()
             if self._pip:
                 self._pip.send_signal(signal.SIGINT)
-            if self._installer:
-                self._installer.join(10)
+            if self._thread:
+                self._thread.join(10)
 
     def _follow_recipe(self) -> None:
         heard = time.monotonic()
         while time.monotonic() - heard < _SILENT_GCS_SECONDS:
             with contextlib.suppress(LinkBroken):
-                recipe = self._shelf.recipe()
+                recipe = self._recipes.recipe()
                 heard = time.monotonic()
                 if recipe is None:
                     return
-                busy = self._installer and self._installer.is_alive()
+                busy = self._thread and self._thread.is_alive()
                 if not busy and self._folder.status().get("steps", 0) < recipe.steps:
-                    self._installer = threading.Thread(target=self._catch_up, args=[recipe])
-                    self._installer.daemon = True
-                    self._installer.start()
+                    self._thread = threading.Thread(target=self._catch_up, args=[recipe])
+                    self._thread.daemon = True
+                    self._thread.start()
             time.sleep(_POLL_SECONDS)
 
     def _catch_up(self, recipe: Recipe) -> None:
@@ -75,7 +75,7 @@ class Keeper:
             try:
                 if step == 0:
                     self._folder.update(variables=recipe.secrets)
-                    self._shelf.build(recipe, self._folder, self._report, self._ended)
+                    self._recipes.build(recipe, self._folder, self._report, self._ended)
                 else:
                     self._install(recipe, recipe.installs[step - 1])
             except Exception as failure:
@@ -88,7 +88,7 @@ class Keeper:
         self._folder.update(doing=doing)
 
     def _install(self, recipe: Recipe, install: dict[str, Any]) -> None:
-        arguments = self._shelf.with_local_files(install["arguments"], self._folder)
+        arguments = self._recipes.with_local_files(install["arguments"], self._folder)
         activation = self._folder.status()["variables"]
         self._pip = subprocess.Popen(
             [self._folder.layer / "bin/python", "-c", _PIP],
@@ -108,7 +108,7 @@ def main(prefix: str, gcs_address: str) -> None:
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit())
     folder = NodeFolder(prefix)
     try:
-        Keeper(Shelf(Store(gcs_address), Names(prefix)), folder).run()
+        NodeInstaller(RecipeStore(Store(gcs_address), Names(prefix)), folder).run()
     finally:
         shutil.rmtree(folder.path, ignore_errors=True)
 

@@ -1,4 +1,4 @@
-"""The agent's end of the dashboard link: it answers knocks, and turns each into a connection."""
+"""The agent's end of the dashboard link: it turns each handshake into a connection."""
 
 from __future__ import annotations
 
@@ -12,12 +12,12 @@ from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
 
-from glue_ray_magics.cluster.job.bell import Bell
+from glue_ray_magics.cluster.job.wake_up import WakeUps
 from glue_ray_magics.cluster.nodes.ray_private import Store
 from glue_ray_magics.link.connection import Connection
 from glue_ray_magics.link.dashboard.record_stream import Pace, RecordStream
 from glue_ray_magics.link.dashboard.tls_connection import TlsConnection, context_trusting
-from glue_ray_magics.link.dashboard.wire import Knock, Names, encode_line
+from glue_ray_magics.link.dashboard.wire import Handshake, Names, encode_line
 from glue_ray_magics.link.frames import LinkBroken
 
 PACE = Pace(
@@ -25,11 +25,11 @@ PACE = Pace(
     fastest=0.001,
     streaming=0.02,
     slowest=0.15,
-    slowest_if_rung=3.0,
+    slowest_if_woken=3.0,
     linger=5.0,
     silence=26.0,
 )
-_KNOCK_SECONDS = 1.0
+_HANDSHAKE_SECONDS = 1.0
 _LISTED_RECORD_BYTES = 12_000  # a full window of these stays under 1 MB
 _STALE_LIST_BYTES = 8_000
 
@@ -38,10 +38,10 @@ _log = logging.getLogger(__name__)
 
 class ClusterMailboxes:
     def __init__(
-        self, store: Store, folder: Path, names: Names, attachment: str, bell: Bell
+        self, store: Store, folder: Path, names: Names, attachment: str, wake_ups: WakeUps
     ) -> None:
         self._store = store
-        self._bell = bell
+        self._wake_ups = wake_ups
         self._folder = folder
         self._names = names
         self._attachment = attachment
@@ -60,7 +60,7 @@ class ClusterMailboxes:
             self._lines.append((number, line, own_file))
             file.write(line)
             if number == 0:
-                self._bell.watch(self._list)
+                self._wake_ups.watch(self._list)
 
     def collect(self, number: int) -> Iterator[bytes]:
         name = self._names.up_record(self._attachment, number)
@@ -80,7 +80,7 @@ class ClusterMailboxes:
                 # Replaced in one step, since Ray may be reading it.
                 shorter = self._list.with_suffix(".new")
                 shorter.write_bytes(b"".join(line for _, line, _ in self._lines))
-                self._bell.watch(shorter)
+                self._wake_ups.watch(shorter)
                 shorter.replace(self._list)
                 self._stale_bytes = 0
 
@@ -96,7 +96,7 @@ def sweep(store: Store, folder: Path, prefix: str) -> None:
         store.delete_all(prefix)
 
 
-class Door:
+class DashboardListener:
     def __init__(self, store: Store, folder: Path, names: Names, pace: Pace = PACE) -> None:
         self._store = store
         self._folder = folder
@@ -106,8 +106,8 @@ class Door:
         self._streams: list[RecordStream] = []
         self._answered: deque[str] = deque(maxlen=100)
         self._closed = threading.Event()
-        self._bell = Bell(self._ring)
-        self._watcher = threading.Thread(target=self._watch, name="glue-ray-door", daemon=True)
+        self._wake_ups = WakeUps(self._wake)
+        self._watcher = threading.Thread(target=self._watch, name="glue-ray-listener", daemon=True)
         self._watcher.start()
 
     def accept(self) -> Connection:
@@ -122,43 +122,43 @@ class Door:
         deadline = time.monotonic() + self._pace.linger + 1
         for stream in self._streams:
             stream.wait_until_finished(max(deadline - time.monotonic(), 0))
-        self._bell.close()
+        self._wake_ups.close()
         sweep(self._store, self._folder, self._names.prefix)
 
-    def _ring(self) -> None:
+    def _wake(self) -> None:
         for stream in self._streams:
-            stream.ring()
+            stream.wake()
 
     def _watch(self) -> None:
-        last_knock = time.monotonic()
-        # One knock makes another likely: the line is bad, or the session is new.
+        last_handshake = time.monotonic()
+        # One handshake makes another likely: the line is bad, or the session is new.
         while not self._closed.wait(
-            min(0.02 + (time.monotonic() - last_knock) / 20, _KNOCK_SECONDS)
+            min(0.02 + (time.monotonic() - last_handshake) / 20, _HANDSHAKE_SECONDS)
         ):
             try:
-                data = self._store.get(self._names.knock)
+                data = self._store.get(self._names.handshake)
                 if data is not None:
-                    last_knock = time.monotonic()
-                    self._store.delete(self._names.knock)
-                    self._answer(Knock.decode(data))
+                    last_handshake = time.monotonic()
+                    self._store.delete(self._names.handshake)
+                    self._answer(Handshake.decode(data))
             except (LinkBroken, ssl.SSLError, ValueError) as error:
                 _log.warning("Could not answer a notebook: %s", error)
                 self._closed.wait(1)
 
-    def _answer(self, knock: Knock) -> None:
-        if knock.attachment in self._answered:
+    def _answer(self, handshake: Handshake) -> None:
+        if handshake.attachment in self._answered:
             return
-        self._answered.append(knock.attachment)
-        context = context_trusting(knock.certificate)
+        self._answered.append(handshake.attachment)
+        context = context_trusting(handshake.certificate)
         mailboxes = ClusterMailboxes(
-            self._store, self._folder, self._names, knock.attachment, self._bell
+            self._store, self._folder, self._names, handshake.attachment, self._wake_ups
         )
         stream = RecordStream(mailboxes, self._pace)
         self._streams = [*(s for s in self._streams if not s.wait_until_finished(0)), stream]
 
-        def shake_hands() -> None:
+        def agree_on_keys() -> None:
             with contextlib.suppress(LinkBroken):
                 self._connections.put(TlsConnection(stream, context))
 
         # A notebook that vanishes half way must not hold up the next.
-        threading.Thread(target=shake_hands, name="glue-ray-handshake", daemon=True).start()
+        threading.Thread(target=agree_on_keys, name="glue-ray-tls", daemon=True).start()

@@ -25,7 +25,7 @@ _KEPT_LOG_CHARACTERS = 200_000
 _NAMED_FILES = 10
 
 
-class Places:
+class JobFolders:
     def __init__(self, session_id: str) -> None:
         self.names = Names.of(session_id)
         self.ray_logs = _own_output().parent
