@@ -6,8 +6,6 @@ import contextlib
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from dataclasses import asdict
-from typing import Any
 
 from glue_ray_magics.backends.agent_link import AgentLink
 from glue_ray_magics.link.calls import Answer
@@ -21,7 +19,20 @@ from glue_ray_magics.link.errors import (
     SessionStartError,
     rebuild_error,
 )
-from glue_ray_magics.link.frames import Bytes, Frame, LinkBroken
+from glue_ray_magics.link.frame_kinds import (
+    ENTRY_NUMBER,
+    Ended,
+    Gap,
+    Interrupt,
+    Kind,
+    Notice,
+    Progress,
+    Ready,
+    Start,
+    Stop,
+    Welcome,
+)
+from glue_ray_magics.link.frames import Bytes, Frame, Json, LinkBroken
 from glue_ray_magics.link.messages import Message
 from glue_ray_magics.link.spec import SessionInfo, SessionSpec
 from glue_ray_magics.session.backend import Listener
@@ -47,7 +58,7 @@ class AgentChannel:
     ) -> None:
         self._listener = listener
         self._link = AgentLink(dial, self, reconnect_seconds, reconnect_hint, ack_seconds)
-        self._welcome: dict[str, Any] = {}
+        self._welcome = Welcome(received=0, after=0, info=None, running=None, last=0)
         self._ready: Future[SessionInfo] = Future()
         self._caught_up = threading.Event()
         self._stop_heard = threading.Event()
@@ -61,28 +72,27 @@ class AgentChannel:
             self._welcome = self._link.open()
         except LinkBroken as error:
             raise ClusterError(f"The session does not answer: {error}.") from error
-        if self._welcome["last"] <= self._welcome["after"]:
+        if self._welcome.last <= self._welcome.after:
             self._caught_up.set()
 
     def start(self, spec: SessionSpec) -> None:
         """Start the session behind a new agent. On any exception the caller must `stop`."""
         self._link.follow()
-        self._link.request(Frame("start", {"spec": asdict(spec)}))
+        self._link.request(Start(spec).to_frame())
         self.info = self._ready.result()
 
     def join(self) -> None:
         """Take over a session that is running."""
-        if not self._welcome["info"]:
+        if not self._welcome.info:
             self.detach()
             raise NoSessionError("That session is still starting. Try again in a moment.")
-        self.info = SessionInfo.from_body(self._welcome["info"])
+        self.info = self._welcome.info
         self._ready.set_result(self.info)
 
-    def catch_up(self) -> dict[str, Any] | None:
+    def catch_up(self) -> Json | None:
         self._link.follow()
         self._caught_up.wait()
-        running: dict[str, Any] | None = self._welcome["running"]
-        return running
+        return self._welcome.running
 
     def send(self, message: Message) -> None:
         try:
@@ -91,7 +101,7 @@ class AgentChannel:
             raise GlueRayError(f"This cannot be sent to the session: {error}.") from error
 
     def interrupt(self) -> None:
-        self._link.request(Frame("interrupt"))
+        self._link.request(Interrupt().to_frame())
         if not self._link.connected:
             raise ClusterError(
                 "The session is out of reach, so the cell may still be running. "
@@ -99,7 +109,7 @@ class AgentChannel:
             )
 
     def call(
-        self, method: str, arguments: dict[str, Any] | None = None, buffers: Sequence[Bytes] = ()
+        self, method: str, arguments: Json | None = None, buffers: Sequence[Bytes] = ()
     ) -> Answer:
         return self._link.call(method, arguments, buffers)
 
@@ -108,7 +118,7 @@ class AgentChannel:
         try:
             with contextlib.suppress(GlueRayError):
                 self._link.follow()
-                self._link.request(Frame("stop"))
+                self._link.request(Stop().to_frame())
             if not wait:
                 self._stop_heard.wait(_HURRIED_STOP_SECONDS)
             elif not self._over.wait(_STOP_SECONDS) or isinstance(self._end, OutOfReachError):
@@ -130,25 +140,24 @@ class AgentChannel:
         self._link.close()
 
     def on_entry(self, frame: Frame) -> None:
-        body = frame.body
-        if frame.kind == "message" and not self._leaving:
+        if frame.kind == Kind.MESSAGE and not self._leaving:
             self._listener.on_message(Message.from_frame(frame))
-        elif frame.kind == "progress":
-            self._listener.on_progress(body["step"])
-        elif frame.kind == "notice":
-            self._listener.on_notice(body["text"])
-        elif frame.kind == "gap":
+        elif frame.kind == Kind.PROGRESS:
+            self._listener.on_progress(Progress.of(frame).step)
+        elif frame.kind == Kind.NOTICE:
+            self._listener.on_notice(Notice.of(frame).text)
+        elif frame.kind == Kind.GAP:
             self._listener.on_notice(
-                f"[{body['count']} messages of output are missing here: the session made more "
-                "than its log could hold while this notebook was not reading.]"
+                f"[{Gap.of(frame).count} messages of output are missing here: the session made "
+                "more than its log could hold while this notebook was not reading.]"
             )
-        elif frame.kind == "ready" and not self._ready.done():
-            self._ready.set_result(SessionInfo.from_body(body["info"]))
-        elif frame.kind == "stopping":
+        elif frame.kind == Kind.READY and not self._ready.done():
+            self._ready.set_result(Ready.of(frame).info)
+        elif frame.kind == Kind.STOPPING:
             self._stop_heard.set()
-        elif frame.kind == "ended":
-            self._on_ended(body)
-        if body["seq"] >= self._welcome.get("last", 0):
+        elif frame.kind == Kind.ENDED:
+            self._on_ended(Ended.of(frame))
+        if frame.body[ENTRY_NUMBER] >= self._welcome.last:
             self._caught_up.set()
 
     def on_notice(self, text: str) -> None:
@@ -164,15 +173,15 @@ class AgentChannel:
         self._caught_up.set()
         self._over.set()
 
-    def _on_ended(self, body: dict[str, Any]) -> None:
-        self._last_message = body["farewell"]
+    def _on_ended(self, ended: Ended) -> None:
+        self._last_message = ended.last_message
         self._link.close()
-        if body["error"]:
-            self.on_end(rebuild_error(body["error"]))
+        if ended.error:
+            self.on_end(rebuild_error(ended.error))
         elif not self._ready.done():
-            self.on_end(SessionStartError(f"The session could not start, as {body['reason']}"))
+            self.on_end(SessionStartError(f"The session could not start, as {ended.reason}"))
         else:
-            self.on_end(session_ended(body["reason"]))
+            self.on_end(session_ended(ended.reason))
         self._stop_heard.set()
 
 

@@ -1,6 +1,6 @@
 """The notebook's end of the link to an agent: it reconnects, resumes and sends again.
 
-The frames are listed in cluster/agent/attachments.py.
+The frames are listed in link/frame_kinds.py.
 """
 
 from __future__ import annotations
@@ -13,12 +13,22 @@ import uuid
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from typing import Any, Protocol
+from typing import Protocol
 
-from glue_ray_magics.link.calls import Answer, call_frame, read_answer
+from glue_ray_magics.link.calls import Answer, call_answered_by, call_frame, read_answer
 from glue_ray_magics.link.connection import Connection
 from glue_ray_magics.link.errors import GlueRayError, OutOfReachError, SessionLostError
-from glue_ray_magics.link.frames import Bytes, Frame, LinkBroken
+from glue_ray_magics.link.frame_kinds import (
+    ENTRY_NUMBER,
+    REQUEST_NUMBER,
+    Ack,
+    Attach,
+    Follow,
+    Kind,
+    Received,
+    Welcome,
+)
+from glue_ray_magics.link.frames import Bytes, Frame, Json, LinkBroken
 
 _QUIET_RECONNECT_SECONDS = 1.0
 
@@ -63,7 +73,7 @@ class AgentLink:
     def connected(self) -> bool:
         return self._connection is not None
 
-    def open(self) -> dict[str, Any]:
+    def open(self) -> Welcome:
         """Attach, and return the agent's welcome. Raises LinkBroken or GlueRayError."""
         welcome = self._attach()
         threading.Thread(target=self._read, name="glue-ray-link", daemon=True).start()
@@ -75,7 +85,7 @@ class AgentLink:
         with self._changed:
             if not self._following:
                 self._following = True
-                self._unsent.append(Frame("follow", {"after": self._cursor}))
+                self._unsent.append(Follow(self._cursor).to_frame())
                 self._changed.notify_all()
 
     def request(self, frame: Frame) -> None:
@@ -83,14 +93,12 @@ class AgentLink:
         frame.pieces()  # What cannot be sent fails here, in the caller's thread.
         with self._changed:
             self._raise_if_ended()
-            frame.body["n"] = next(self._request_numbers)
+            frame.body[REQUEST_NUMBER] = next(self._request_numbers)
             self._unconfirmed.append(frame)
             self._unsent.append(frame)
             self._changed.notify_all()
 
-    def call(
-        self, method: str, arguments: dict[str, Any] | None, buffers: Sequence[Bytes]
-    ) -> Answer:
+    def call(self, method: str, arguments: Json | None, buffers: Sequence[Bytes]) -> Answer:
         number = next(self._call_numbers)
         frame = call_frame(number, method, arguments, buffers)
         frame.pieces()
@@ -111,7 +119,7 @@ class AgentLink:
         connection = self._connection
         if connection and self._cursor != self._acked:
             with contextlib.suppress(LinkBroken):
-                connection.send([Frame("ack", {"seq": self._cursor})])
+                connection.send([Ack(self._cursor).to_frame()])
         self._finish(SessionLostError("This notebook is no longer attached to the session."))
 
     def _raise_if_ended(self) -> None:
@@ -132,19 +140,19 @@ class AgentLink:
             connection.close()
         return True
 
-    def _attach(self) -> dict[str, Any]:
+    def _attach(self) -> Welcome:
         connection = self._dial()
         try:
-            connection.send([Frame("attach", {"client": self._client})])
-            welcome = _checked(connection.receive()).body
+            connection.send([Attach(self._client).to_frame()])
+            welcome = Welcome.of(_checked(connection.receive()))
             with self._changed:
                 self._raise_if_ended()
                 if not self._following:
-                    self._cursor = self._acked = welcome["after"]
-                self._confirm(welcome["received"])
+                    self._cursor = self._acked = welcome.after
+                self._confirm(welcome.received)
                 self._unsent = deque([*self._unconfirmed, *(c for c, _ in self._calls.values())])
                 if self._following:
-                    self._unsent.appendleft(Frame("follow", {"after": self._cursor}))
+                    self._unsent.appendleft(Follow(self._cursor).to_frame())
                 self._connection = connection
                 self._changed.notify_all()
         except BaseException:
@@ -153,7 +161,7 @@ class AgentLink:
         return welcome
 
     def _confirm(self, received: int) -> None:
-        while self._unconfirmed and self._unconfirmed[0].body["n"] <= received:
+        while self._unconfirmed and self._unconfirmed[0].body[REQUEST_NUMBER] <= received:
             self._unconfirmed.popleft()
 
     def _read(self) -> None:
@@ -175,21 +183,21 @@ class AgentLink:
                 self._owner.on_end(ending)
 
     def _dispatch(self, frame: Frame) -> None:
-        if "seq" in frame.body:
-            if frame.kind == "ended":
+        if ENTRY_NUMBER in frame.body:
+            if frame.kind == Kind.ENDED:
                 # Its owner closes the link on this entry, and the agent waits for the ack.
-                self._cursor = frame.body["seq"]
+                self._cursor = frame.body[ENTRY_NUMBER]
             self._owner.on_entry(frame)
             with self._changed:
-                caught_up, self._cursor = self._cursor == self._acked, frame.body["seq"]
+                caught_up, self._cursor = self._cursor == self._acked, frame.body[ENTRY_NUMBER]
                 if caught_up:
                     self._changed.notify_all()
             return
         with self._changed:
-            if frame.kind == "received":
-                self._confirm(frame.body["n"])
-            elif frame.kind == "answer" and frame.body["id"] in self._calls:
-                self._calls.pop(frame.body["id"])[1].set_result(frame)
+            if frame.kind == Kind.RECEIVED:
+                self._confirm(Received.of(frame).n)
+            elif frame.kind == Kind.ANSWER and (number := call_answered_by(frame)) in self._calls:
+                self._calls.pop(number)[1].set_result(frame)
 
     def _reconnect(self, fault: LinkBroken) -> None:
         told = threading.Event()
@@ -250,7 +258,7 @@ class AgentLink:
                 self._unsent.clear()
                 if self._cursor != self._acked:
                     self._acked = self._cursor
-                    frames.append(Frame("ack", {"seq": self._acked}))
+                    frames.append(Ack(self._acked).to_frame())
                 ack_due = time.monotonic() + self._ack_seconds
             try:
                 connection.send(frames)
@@ -261,7 +269,7 @@ class AgentLink:
 
 
 def _checked(frame: Frame) -> Frame:
-    if frame.kind == "displaced":
+    if frame.kind == Kind.DISPLACED:
         raise SessionLostError(
             "Another notebook took over the session with %reconnect. It keeps running there; "
             "%reconnect with its id takes it back."

@@ -14,29 +14,39 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import glue_ray_magics
 from glue_ray_magics.backends.agent_channel import AgentChannel, session_ended
 from glue_ray_magics.backends.wheels import resolve_wheels
 from glue_ray_magics.common import local_sessions
-from glue_ray_magics.common.local_sessions import AGENT_SOCKET, Record, load_record, load_records
+from glue_ray_magics.common.local_sessions import (
+    AGENT_SOCKET,
+    Record,
+    RecordState,
+    load_record,
+    load_records,
+)
 from glue_ray_magics.common.session_log import SessionLog
-from glue_ray_magics.link.calls import KERNEL_SOCKET, Answer, call_socket
+from glue_ray_magics.link.calls import (
+    Answer,
+    KernelCaller,
+    Method,
+    SocketCaller,
+)
 from glue_ray_magics.link.connection import Connection, SocketConnection
 from glue_ray_magics.link.errors import (
     ClusterError,
     NoSessionError,
-    SessionLostError,
     SessionStartError,
 )
-from glue_ray_magics.link.frames import Bytes, LinkBroken
+from glue_ray_magics.link.frames import Bytes, Json, LinkBroken
+from glue_ray_magics.link.session_calls import ADOPT, STOP
 from glue_ray_magics.link.spec import SessionSpec
 from glue_ray_magics.session.backend import Channel, Finding, Listener, SessionSummary, id_taken
 from glue_ray_magics.settings.settings import Settings
 from glue_ray_magics.settings.table import Scope
 
-_AGENT_CALLS = ("adopt", "keep", "logs", "status", "stop", "tags")
+_AGENT_CALLS = (Method.ADOPT, Method.KEEP, Method.LOGS, Method.STATUS, Method.STOP, Method.TAGS)
 _END_SECONDS = 20.0
 _NO_RAY = "Install it with `pip install 'ray[default,data,train,tune]'`, or use %cluster URL."
 
@@ -54,15 +64,12 @@ class LocalChannel(AgentChannel):
         )
 
     def call(
-        self, method: str, arguments: dict[str, Any] | None = None, buffers: Sequence[Bytes] = ()
+        self, method: str, arguments: Json | None = None, buffers: Sequence[Bytes] = ()
     ) -> Answer:
         if method in _AGENT_CALLS:
             return super().call(method, arguments, buffers)
         # Going round the agent halves the copies that a transfer makes.
-        try:
-            return call_socket(Path(self._record.folder, KERNEL_SOCKET), method, arguments, buffers)
-        except LinkBroken as error:
-            raise SessionLostError(f"The session kernel does not answer: {error}.") from error
+        return KernelCaller(Path(self._record.folder)).call(method, arguments, buffers)
 
     def stop(self, *, wait: bool) -> list[str]:
         last_message = super().stop(wait=wait)
@@ -118,7 +125,7 @@ class LocalBackend:
         channel = LocalChannel(_find(session_id), listener)
         channel.open()
         channel.join()
-        channel.call("adopt", {"pid": os.getpid()})
+        ADOPT.ask(channel, {"pid": os.getpid()})
         return channel
 
     def list_sessions(self) -> list[SessionSummary]:
@@ -128,7 +135,7 @@ class LocalBackend:
         record = _find(session_id)
         # An agent that does not answer has ended already, or fails the wait below.
         with contextlib.suppress(LinkBroken):
-            call_socket(Path(record.folder, AGENT_SOCKET), "stop", {}, ())
+            STOP.ask(SocketCaller(Path(record.folder, AGENT_SOCKET)), {})
         _wait_until_gone(record)
         return []
 
@@ -206,8 +213,8 @@ def _find(session_id: str) -> Record:
 def _summarize(record: Record) -> SessionSummary:
     state, reason = record.state, record.reason
     if not record.ended and not record.is_running():
-        state, reason = "FAILED", "its agent was killed"
-    ended = state in ("STOPPED", "FAILED")
+        state, reason = RecordState.FAILED.value, "its agent was killed"
+    ended = state in (RecordState.STOPPED, RecordState.FAILED)
     return SessionSummary(record.session_id, state, record.created, record.tags, ended, reason)
 
 

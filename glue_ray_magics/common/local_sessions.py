@@ -11,6 +11,8 @@ import sys
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 
+from glue_ray_magics.common.wire_name import WireName
+
 RECORD_VERSION = 1
 AGENT_SOCKET = "agent"
 LOCK_FILE = "lock"
@@ -20,13 +22,22 @@ PLACE = "this machine"
 MARKER = "GLUE_RAY_SESSION_FOLDER"
 
 
+class RecordState(WireName):
+    """A record goes from STARTING to READY, and then to one of the other two."""
+
+    STARTING = "STARTING"
+    READY = "READY"
+    STOPPED = "STOPPED"
+    FAILED = "FAILED"
+
+
 @dataclass
 class Record:
     key: str  # names the record's folder; a session id may hold slashes
     folder: str  # the session's private folder, which goes when it ends
     created: float
     session_id: str = ""
-    state: str = "STARTING"  # then READY, then STOPPED or FAILED
+    state: str = RecordState.STARTING
     reason: str = ""
     tags: dict[str, str] = field(default_factory=dict)
 
@@ -36,7 +47,7 @@ class Record:
 
     @property
     def ended(self) -> bool:
-        return self.state in ("STOPPED", "FAILED")
+        return self.state in (RecordState.STOPPED, RecordState.FAILED)
 
     def is_running(self) -> bool:
         """Whether an agent holds the lock. Unlike a process id, that cannot be reused."""

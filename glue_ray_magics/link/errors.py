@@ -15,7 +15,7 @@ GlueRayError
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, TypedDict
 
 
 class GlueRayError(Exception):
@@ -76,13 +76,20 @@ def error_content(error: BaseException) -> dict[str, Any]:
     return {"ename": type(error).__name__, "evalue": str(error), "traceback": error_lines(error)}
 
 
-def describe_error(error: BaseException) -> dict[str, str]:
+class ErrorDescription(TypedDict):
+    """An error as it crosses to another process. Nothing is pickled."""
+
+    name: str
+    message: str
+
+
+def describe_error(error: BaseException) -> ErrorDescription:
     """The error as plain data, for `rebuild_error` on the other side."""
     if isinstance(error, GlueRayError):
         return {"name": type(error).__name__, "message": str(error)}
     return {"name": "GlueRayError", "message": f"{type(error).__name__}: {error}"}
 
 
-def rebuild_error(description: dict[str, str]) -> GlueRayError:
+def rebuild_error(description: ErrorDescription) -> GlueRayError:
     known = {kind.__name__: kind for kind in GlueRayError.__subclasses__()}
     return known.get(description["name"], GlueRayError)(description["message"])

@@ -17,6 +17,8 @@ from dataclasses import dataclass, field
 from typing import Any, Union
 
 Bytes = Union[bytes, bytearray, memoryview]
+# An object whose keys another project defines, such as a Jupyter header, or that is not yet read.
+Json = dict[str, Any]
 
 VERSION = 1
 MAX_FRAME_BYTES = 160 * 2**20
@@ -34,8 +36,10 @@ class BadFrame(LinkBroken):
 
 @dataclass
 class Frame:
+    """All that a connection carries. frame_kinds.py lists the kinds and their bodies."""
+
     kind: str
-    body: dict[str, Any] = field(default_factory=dict)
+    body: Json = field(default_factory=dict)
     buffers: Sequence[Bytes] = ()
 
     def pieces(self) -> list[Bytes]:

@@ -7,16 +7,26 @@ import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
-from typing import Any
 
-from glue_ray_magics.link.frames import Bytes, Frame
+from glue_ray_magics.common.wire_name import WireName
+from glue_ray_magics.link.frame_kinds import Kind
+from glue_ray_magics.link.frames import Bytes, Frame, Json
+
+
+class Mark(WireName):
+    """The keys that we add to a message's metadata."""
+
+    # On a request that is a user's cell rather than an editor's own: the cell's number.
+    EXECUTION_COUNT = "execution_count"
+    # On the reply that the agent gives in place of a session kernel that it had to restart.
+    KERNEL_RESTARTED = "kernel_restarted"
 
 
 def pack(value: object) -> bytes:
     return json.dumps(value, separators=(",", ":")).encode()
 
 
-def new_header(message_type: str) -> dict[str, Any]:
+def new_header(message_type: str) -> Json:
     return {
         "msg_id": uuid.uuid4().hex,
         "msg_type": message_type,
@@ -30,17 +40,15 @@ def new_header(message_type: str) -> dict[str, Any]:
 @dataclass
 class Message:
     channel: str  # shell, iopub, stdin or control
-    header: dict[str, Any]
-    parent: dict[str, Any]
+    header: Json
+    parent: Json
     # Most content is only passed on, and may be large, so it stays packed.
     packed_content: Bytes
-    metadata: dict[str, Any] = field(default_factory=dict)
+    metadata: Json = field(default_factory=dict)
     buffers: Sequence[Bytes] = ()
 
     @classmethod
-    def create(
-        cls, channel: str, message_type: str, content: dict[str, Any], parent: dict[str, Any]
-    ) -> Message:
+    def create(cls, channel: str, message_type: str, content: Json, parent: Json) -> Message:
         return cls(channel, new_header(message_type), parent, pack(content))
 
     @property
@@ -55,8 +63,8 @@ class Message:
     def parent_id(self) -> str:
         return str(self.parent.get("msg_id", ""))
 
-    def content(self) -> dict[str, Any]:
-        content: dict[str, Any] = json.loads(str(self.packed_content, "utf-8", "replace"))
+    def content(self) -> Json:
+        content: Json = json.loads(str(self.packed_content, "utf-8", "replace"))
         return content
 
     def is_idle_status(self) -> bool:
@@ -69,7 +77,7 @@ class Message:
             "parent": self.parent,
             "metadata": self.metadata,
         }
-        return Frame("message", body, [self.packed_content, *self.buffers])
+        return Frame(Kind.MESSAGE, body, [self.packed_content, *self.buffers])
 
     @classmethod
     def from_frame(cls, frame: Frame) -> Message:

@@ -17,6 +17,7 @@ from glue_ray_magics.link.errors import (
     SettingError,
 )
 from glue_ray_magics.link.messages import Message
+from glue_ray_magics.link.session_calls import KEEP, TAGS
 from glue_ray_magics.notebook.files.working_dir import SessionFiles
 from glue_ray_magics.notebook.relay import Relay
 from glue_ray_magics.notebook.start_display import StartDisplay, summary
@@ -126,7 +127,7 @@ class Controller:
             return
         at_once = {"tags", "session_type", "working_dir", "keep_session"}
         if "tags" in names:
-            session.channel.call("tags", {"tags": self.settings.tags})
+            TAGS.ask(session.channel, {"tags": self.settings.tags})
         if "keep_session" in names:
             self._keep(session, self.settings["keep_session"])
         if later := [name for name in names if name not in at_once and self._differs(name)]:
@@ -184,7 +185,7 @@ class Controller:
 
     def _keep(self, session: Session, keep: bool) -> None:
         if session.channel.has_agent:
-            session.channel.call("keep", {"keep": keep})
+            KEEP.ask(session.channel, {"keep": keep})
         session.channel.info.kept = keep
 
     def _differs(self, name: str) -> bool:

@@ -1,18 +1,13 @@
-"""`%status` and `%list_sessions`, each as text and as HTML.
-
-A status is what the "status" call answers. All of its keys are optional: state, kept, tags,
-nodes_asked, nodes_alive, idle_seconds_left, seconds_left, dashboard_url, dashboard_token_file,
-details (labels and texts), and cpu, gpu, memory and object_store (each used and total).
-"""
+"""`%status` and `%list_sessions`, each as text and as HTML."""
 
 from __future__ import annotations
 
 import html
 import os
 from collections.abc import Sequence
-from typing import Any
 from urllib.parse import urlsplit
 
+from glue_ray_magics.link.session_calls import Status
 from glue_ray_magics.link.spec import SessionInfo
 from glue_ray_magics.session.backend import SessionSummary
 from glue_ray_magics.session.listing import HEADINGS, format_tags, listing_rows, text_table
@@ -20,7 +15,7 @@ from glue_ray_magics.session.listing import HEADINGS, format_tags, listing_rows,
 _CELL = '<{0} style="text-align:left">{1}</{0}>'
 
 
-def status_card(info: SessionInfo, status: dict[str, Any]) -> dict[str, str]:
+def status_card(info: SessionInfo, status: Status) -> dict[str, str]:
     rows = _rows(info, status)
     cells = [(html.escape(label), html.escape(text)) for label, text in rows]
     url = status.get("dashboard_url") or info.dashboard_url
@@ -42,29 +37,26 @@ def sessions_table(place: str, sessions: Sequence[SessionSummary]) -> dict[str, 
     return {"text/plain": text_table([HEADINGS, *rows]), "text/html": _html_table(body)}
 
 
-def _rows(info: SessionInfo, status: dict[str, Any]) -> list[tuple[str, str]]:
+def _rows(info: SessionInfo, status: Status) -> list[tuple[str, str]]:
     kept = "; it outlives this notebook (%keep_session)" if status.get("kept") else ""
     rows = {"Session": info.session_id, "State": status.get("state", "READY") + kept}
     rows["Place"] = info.place
-    nodes = [
-        f"{status[key]} {word}"
-        for key, word in (("nodes_alive", "alive"), ("nodes_asked", "asked for"))
-        if status.get(key) is not None
-    ]
-    rows["Nodes"] = ", ".join(nodes)
-    for label, key, unit, scale in (
-        ("CPU", "cpu", "", 1),
-        ("GPU", "gpu", "", 1),
-        ("Memory (head)", "memory", " GiB", 2**30),
-        ("Object store", "object_store", " GiB", 2**30),
+    nodes = {"alive": status.get("nodes_alive"), "asked for": status.get("nodes_asked")}
+    rows["Nodes"] = ", ".join(f"{n} {word}" for word, n in nodes.items() if n is not None)
+    for label, amounts, unit, scale in (
+        ("CPU", status.get("cpu"), "", 1),
+        ("GPU", status.get("gpu"), "", 1),
+        ("Memory (head)", status.get("memory"), " GiB", 2**30),
+        ("Object store", status.get("object_store"), " GiB", 2**30),
     ):
-        if key in status:
-            used, total = (round(amount / scale, 1) for amount in status[key])
-            rows[label] = f"{used:g} of {total:g}{unit} in use" if status[key][1] else "none"
+        if amounts:
+            used, total = (round(amount / scale, 1) for amount in amounts)
+            rows[label] = f"{used:g} of {total:g}{unit} in use" if amounts[1] else "none"
     rows["Versions"] = ", ".join(f"{name} {version}" for name, version in info.versions.items())
-    for label, key in (("Idle stop", "idle_seconds_left"), ("Timeout", "seconds_left")):
-        if status.get(key) is not None:
-            rows[label] = f"in {_duration(status[key])}"
+    limits = {"Idle stop": status.get("idle_seconds_left"), "Timeout": status.get("seconds_left")}
+    for label, seconds in limits.items():
+        if seconds is not None:
+            rows[label] = f"in {_duration(seconds)}"
     rows["Tags"] = format_tags(status.get("tags") or info.tags)
     rows.update({label: str(text) for label, text in status.get("details", {}).items()})
     return [(label, text) for label, text in rows.items() if text]

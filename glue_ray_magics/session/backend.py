@@ -47,8 +47,8 @@ class Listener(Protocol):
 class Channel(Caller, Protocol):
     """The notebook's end of one session.
 
-    Every channel answers the call "status" with an object; see notebook/status_card.py for its
-    keys, all optional. One without an agent raises NotSupportedError for calls that it lacks.
+    Every channel answers the calls STATUS and TAGS of link/session_calls.py. One without an agent
+    raises NotSupportedError for calls that it lacks.
     """
 
     info: SessionInfo

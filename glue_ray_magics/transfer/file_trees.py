@@ -11,13 +11,14 @@ import shutil
 import stat
 import tempfile
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from glue_ray_magics.link.errors import TransferError
 from glue_ray_magics.link.frames import Bytes
+from glue_ray_magics.link.transfer_calls import ListedFile, TreeOffer
 from glue_ray_magics.transfer.chunks import Sink, Source, format_size, refuse_beyond_limit
 
 MAX_FILES = 100_000
@@ -80,7 +81,7 @@ class _FileToWrite:
             file.write(data)
 
 
-def offer_tree(top: Path, side: str) -> tuple[dict[str, Any], Source]:
+def offer_tree(top: Path, side: str) -> tuple[TreeOffer, Source]:
     """A description of the file or folder, for `TreeReceiver`, and its bytes."""
     if not os.path.exists(top):
         raise TransferError(f"There is no {top.absolute()} {side}.")
@@ -102,7 +103,7 @@ def offer_tree(top: Path, side: str) -> tuple[dict[str, Any], Source]:
                 )
     if not entries:
         raise TransferError(f"{top} is neither a file nor a folder.")
-    offer = {"entries": entries, "skipped": skipped, "identity": _identity(top)}
+    offer = TreeOffer(entries=entries, skipped=skipped, identity=_identity(top))
     parts = [FileToRead(top / entry.name, entry.size, entry.modified) for entry in entries]
     return offer, Source(parts)
 
@@ -124,7 +125,7 @@ def _walk(
         yield name, status if status and stat.S_ISREG(status.st_mode) else None
 
 
-def _identity(path: Path) -> list[Any] | None:
+def _identity(path: Path) -> list[str | int] | None:
     """Equal on both sides only if they see the very same file."""
     with contextlib.suppress(OSError):
         status = path.stat()
@@ -137,7 +138,7 @@ def is_safe_name(name: str) -> bool:
     return "\0" not in name and all(part not in ("", ".", "..") for part in name.split("/"))
 
 
-def choose_destination(offer: dict[str, Any], name: str, destination: str) -> Path:
+def choose_destination(offer: TreeOffer, name: str, destination: str) -> Path:
     """Where a tree called `name` goes when the user has typed `destination`, which may be empty."""
     path = Path(destination).expanduser()
     is_folder = Entry(*offer["entries"][0]).is_folder
@@ -150,14 +151,14 @@ def choose_destination(offer: dict[str, Any], name: str, destination: str) -> Pa
     return Path(os.path.realpath(path))
 
 
-def is_already_at(offer: dict[str, Any], destination: Path) -> bool:
+def is_already_at(offer: TreeOffer, destination: Path) -> bool:
     return bool(offer["identity"] and offer["identity"] == _identity(destination))
 
 
 class TreeReceiver:
     """Gathers a tree beside its destination, and then moves it in by renaming."""
 
-    def __init__(self, entries: Iterable[Sequence[Any]], destination: Path) -> None:
+    def __init__(self, entries: Iterable[ListedFile], destination: Path) -> None:
         self._entries = [Entry(*entry) for entry in entries]
         self._destination = destination
         self._check_entries()

@@ -19,6 +19,7 @@ from glue_ray_magics.common.versions import library_versions
 from glue_ray_magics.keras_state.models import dump_model, is_keras_model, load_model
 from glue_ray_magics.keras_state.pickling import cloudpickle
 from glue_ray_magics.link.errors import TransferError
+from glue_ray_magics.link.transfer_calls import ValuesOffer
 from glue_ray_magics.transfer import array_values
 from glue_ray_magics.transfer.chunks import (
     Memory,
@@ -45,7 +46,7 @@ def require_names(namespace: Mapping[str, Any], names: Sequence[str], side: str)
 
 def offer_values(
     namespace: Mapping[str, Any], names: Sequence[str], theirs: Mapping[str, str], side: str
-) -> tuple[dict[str, Any], Source]:
+) -> tuple[ValuesOffer, Source]:
     """A description of the values, for `ValueReceiver`, and their bytes.
 
     `theirs` is the receiver's `library_versions()`.
@@ -56,12 +57,12 @@ def offer_values(
         pickler.add(name, namespace[name])
     output = pickler.output
     sizes = [sum(piece.size for piece in output.pickled), *(each.size for each in output.buffers)]
-    offer = {"names": list(names), "sizes": sizes, "versions": library_versions()}
+    offer = ValuesOffer(names=list(names), sizes=sizes, versions=library_versions())
     return offer, Source([*output.pickled, *output.buffers])
 
 
 class ValueReceiver:
-    def __init__(self, offer: Mapping[str, Any], namespace: dict[str, Any]) -> None:
+    def __init__(self, offer: ValuesOffer, namespace: dict[str, Any]) -> None:
         self._offer = offer
         self._namespace = namespace
         refuse_beyond_limit(sum(offer["sizes"]), "That")

@@ -28,8 +28,11 @@ class EchoingAgent:
         self.sockets = []
         self.reachable = True
 
-    def describe(self):
-        return {}
+    def session_info(self):
+        return None
+
+    def running_cell(self):
+        return None
 
     def on_takeover(self):
         pass

@@ -12,15 +12,21 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 from botocore import xform_name
+from botocore.awsrequest import AWSResponse
 from botocore.config import Config
 
 from glue_ray_magics import __version__
 from glue_ray_magics.backends.aws import aws_session
 from glue_ray_magics.backends.glue.faults import AWS_ERRORS, AwsError, Outcome, fault_from
+from glue_ray_magics.backends.glue.model import (
+    GlueSession,
+    Operation,
+    Statement,
+)
 from glue_ray_magics.link.errors import SettingError
+from glue_ray_magics.link.frames import Json
 from glue_ray_magics.settings.settings import Settings
 
-Json = dict[str, Any]
 T = TypeVar("T")
 
 ATTEMPTS = 5
@@ -50,13 +56,13 @@ class GlueApi:
                 "or set AWS_REGION."
             )
 
-    def call(self, operation: str, **request: Any) -> Json:
+    def call(self, operation: Operation, **request: object) -> Json:
         """A Glue operation that is safe to repeat."""
         return with_retries(lambda: self.call_once(operation, **request))
 
-    def call_once(self, operation: str, **request: Any) -> Json:
+    def call_once(self, operation: Operation, **request: object) -> Json:
         """Glue's answer as it was sent: boto3's model lacks the fields that hold Ray's results."""
-        body = self._invoke("glue", operation, request)["RawBody"]
+        body = self._invoke("glue", str(operation), request)["RawBody"]
         try:
             answer = json.loads(body or b"{}")
         except ValueError:
@@ -68,7 +74,7 @@ class GlueApi:
             )
         return answer
 
-    def every(self, operation: str, field: str, **request: Any) -> Iterator[Json]:
+    def _every(self, operation: Operation, field: str, **request: object) -> Iterator[Any]:
         """The items on all pages of a list."""
         while True:
             page = self.call(operation, **request)
@@ -77,9 +83,21 @@ class GlueApi:
                 return
             request["NextToken"] = page["NextToken"]
 
-    def describe(self, session_id: str) -> Json:
-        session: Json = self.call("GetSession", Id=session_id)["Session"]
+    def describe(self, session_id: str) -> GlueSession:
+        session: GlueSession = self.call(Operation.GET_SESSION, Id=session_id)["Session"]
         return session
+
+    def sessions(self) -> Iterator[GlueSession]:
+        return self._every(Operation.LIST_SESSIONS, "Sessions")
+
+    def statements(self, session_id: str) -> Iterator[Statement]:
+        return self._every(Operation.LIST_STATEMENTS, "Statements", SessionId=session_id)
+
+    def statement(self, session_id: str, statement_id: int) -> Statement:
+        """Tried once: whoever polls decides how long to bear with faults."""
+        answer = self.call_once(Operation.GET_STATEMENT, SessionId=session_id, Id=statement_id)
+        statement: Statement = answer["Statement"]
+        return statement
 
     @cached_property
     def identity(self) -> Json:
@@ -149,5 +167,5 @@ def poll_pause(waited: float) -> float:
     return min(max(waited / 4, 0.02), 1.0)
 
 
-def _keep_raw_body(http_response: Any, parsed: Json, **_: object) -> None:
+def _keep_raw_body(http_response: AWSResponse, parsed: Json, **_: object) -> None:
     parsed["RawBody"] = http_response.content

@@ -5,11 +5,17 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable
 from functools import cached_property
+from typing import cast
 
 from glue_ray_magics.backends.glue import create_request, sessions
-from glue_ray_magics.backends.glue.api import GlueApi, Json
+from glue_ray_magics.backends.glue.api import GlueApi
 from glue_ray_magics.backends.glue.channel import GlueChannel
 from glue_ray_magics.backends.glue.faults import AwsError
+from glue_ray_magics.backends.glue.model import (
+    GlueSession,
+    Operation,
+    SessionState,
+)
 from glue_ray_magics.backends.glue.status import session_info, session_summary
 from glue_ray_magics.link.errors import GlueRayError, NoSessionError
 from glue_ray_magics.link.spec import SessionInfo, SessionSpec
@@ -38,7 +44,8 @@ class GlueBackend:
         if self._settings["session_id"]:
             self._refuse_taken_id(spec.session_id)
         with sessions.started(self._api, request, listener.on_progress) as session:
-            info = session_info(request | session, self.place)
+            # Glue's description may leave out what it was asked for.
+            info = session_info(cast(GlueSession, {**request, **session}), self.place)
             info.tags, info.notes = request["Tags"], [_NO_AGENT]
             if ignored := create_request.ignored_settings(self._settings):
                 info.notes.append(f"No effect on Glue for Ray: {', '.join(ignored)}.")
@@ -52,7 +59,7 @@ class GlueBackend:
             raise NoSessionError(
                 f"The Glue session {session_id} has ended: {sessions.why_ended(session)}."
             )
-        if session["Status"] == "PROVISIONING":
+        if session["Status"] == SessionState.PROVISIONING:
             listener.on_progress("Waiting for Glue to provision the workers")
             session = sessions.wait_until_ready(self._api, session_id)
         channel = self._channel(session_info(session, self.place), listener)
@@ -64,7 +71,7 @@ class GlueBackend:
         return channel
 
     def list_sessions(self) -> list[SessionSummary]:
-        listed = self._api.every("ListSessions", "Sessions")
+        listed = self._api.sessions()
         return [session_summary(session) for session in listed if _runs_ray(session)]
 
     def stop(self, session_id: str) -> list[str]:
@@ -85,7 +92,7 @@ class GlueBackend:
             return f"valid for Ray on Glue {request['GlueVersion']}"
 
         def glue() -> str:
-            self._api.call("ListSessions", MaxResults=1)
+            self._api.call(Operation.LIST_SESSIONS, MaxResults=1)
             return "answers; only starting a session shows whether this account may use Ray"
 
         findings = [_check("Settings", settings), _check("AWS region", lambda: self._api.region)]
@@ -108,7 +115,7 @@ class GlueBackend:
             raise id_taken(session_id)
 
 
-def _runs_ray(session: Json) -> bool:
+def _runs_ray(session: GlueSession) -> bool:
     name = (session.get("Command") or {}).get("Name", create_request.RAY_COMMAND)
     return bool(name == create_request.RAY_COMMAND)
 

@@ -8,25 +8,29 @@ import threading
 from collections.abc import Sequence
 from concurrent.futures import Future, wait
 from dataclasses import asdict, dataclass, field
-from typing import Any
 
 from glue_ray_magics.backends.glue import sessions
-from glue_ray_magics.backends.glue.api import GlueApi, Json
+from glue_ray_magics.backends.glue.api import GlueApi
 from glue_ray_magics.backends.glue.cell_code import ELSEWHERE, to_statement
 from glue_ray_magics.backends.glue.create_request import with_owner
+from glue_ray_magics.backends.glue.model import (
+    Operation,
+    Statement,
+    StatementState,
+)
 from glue_ray_magics.backends.glue.results import Failure, Result, read_result
 from glue_ray_magics.backends.glue.statements import OPEN_STATES, Interrupted, Statements
 from glue_ray_magics.backends.glue.status import session_status
 from glue_ray_magics.common.redact import redact
-from glue_ray_magics.link.calls import Answer
+from glue_ray_magics.link.calls import Answer, Method
 from glue_ray_magics.link.errors import (
     GlueRayError,
     NoSessionError,
     NotSupportedError,
     SessionLostError,
 )
-from glue_ray_magics.link.frames import Bytes
-from glue_ray_magics.link.messages import Message, new_header
+from glue_ray_magics.link.frames import Bytes, Json
+from glue_ray_magics.link.messages import Mark, Message, new_header
 from glue_ray_magics.link.spec import SessionInfo
 from glue_ray_magics.session.backend import Listener
 
@@ -55,7 +59,7 @@ class GlueChannel:
         self._closed = self._statements.closed
         self._requests: queue.SimpleQueue[_Request | None] = queue.SimpleQueue()
         self._newest_request: _Request | None = None
-        self._latest_at_attach: Json | None = None
+        self._latest_at_attach: Statement | None = None
         threading.Thread(target=self._serve, name="glue-statements", daemon=True).start()
 
     def join(self) -> None:
@@ -63,14 +67,14 @@ class GlueChannel:
         self._latest_at_attach = self._statements.latest()
 
     def send(self, message: Message) -> None:
-        count = message.metadata.get("execution_count")
+        count = message.metadata.get(Mark.EXECUTION_COUNT)
         self._enqueue(_Request(message.header, count, message.content()["code"]))
 
     def interrupt(self) -> None:
         if self._newest_request:
             self._newest_request.interrupt.set()
 
-    def catch_up(self) -> dict[str, Any] | None:
+    def catch_up(self) -> Json | None:
         latest, self._latest_at_attach = self._latest_at_attach, None
         if latest is None:
             return None
@@ -86,14 +90,14 @@ class GlueChannel:
         return None
 
     def call(
-        self, method: str, arguments: dict[str, Any] | None = None, buffers: Sequence[Bytes] = ()
+        self, method: str, arguments: Json | None = None, buffers: Sequence[Bytes] = ()
     ) -> Answer:
-        if method == "status":
+        if method == Method.STATUS:
             return Answer(session_status(self._api, self.info))
-        if method == "tags":
+        if method == Method.TAGS:
             tags = with_owner(self._api, (arguments or {})["tags"])
             arn = self._api.session_arn(self.info.session_id)
-            self._api.call("TagResource", ResourceArn=arn, TagsToAdd=tags)
+            self._api.call(Operation.TAG_RESOURCE, ResourceArn=arn, TagsToAdd=tags)
             self.info.tags |= tags
             return Answer()
         raise NotSupportedError(f"That is not available on Glue. {ELSEWHERE}")
@@ -177,7 +181,7 @@ class GlueChannel:
         if request.interrupt.is_set():
             finished = "The cell had finished before Glue could cancel it."
             result.failure = Failure.plain("KeyboardInterrupt", "" if result.failure else finished)
-        elif result.failure and statement["State"] != "AVAILABLE":
+        elif result.failure and statement["State"] != StatementState.AVAILABLE:
             self._statements.check_session()  # its end may be the real reason
         return result
 

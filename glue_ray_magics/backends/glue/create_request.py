@@ -9,10 +9,11 @@ from typing import Any
 
 from packaging.requirements import InvalidRequirement, Requirement
 
-from glue_ray_magics.backends.glue.api import GlueApi, Json
+from glue_ray_magics.backends.glue.api import GlueApi
 from glue_ray_magics.backends.glue.faults import AwsError
 from glue_ray_magics.common.redact import redact
 from glue_ray_magics.link.errors import SettingError
+from glue_ray_magics.link.frames import Json
 from glue_ray_magics.link.spec import IDLE_MINUTES, KEPT_IDLE_MINUTES, SessionSpec
 from glue_ray_magics.settings.settings import Settings
 from glue_ray_magics.settings.table import SETTINGS, Scope

@@ -11,8 +11,12 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
-from glue_ray_magics.backends.glue.api import Json
 from glue_ray_magics.backends.glue.faults import AwsError
+from glue_ray_magics.backends.glue.model import (
+    Statement,
+    StatementOutput,
+    StatementState,
+)
 from glue_ray_magics.link.errors import ClusterError, GlueRayError
 
 MAX_OBJECT_BYTES = 64 * 2**20
@@ -49,12 +53,14 @@ class Result:
     failure: Failure | None = None
 
 
-def read_result(statement: Json, read_object: ReadObject) -> Result:
+def read_result(statement: Statement, read_object: ReadObject) -> Result:
     state, output = statement["State"], statement.get("Output") or {}
     data = output.get("Data") or {}
-    succeeded = state == "COMPLETED" or (state == "AVAILABLE" and output.get("Status") == "ok")
+    succeeded = state == StatementState.COMPLETED or (
+        state == StatementState.AVAILABLE and output.get("Status") == "ok"
+    )
     # A failed statement's fields are in S3 whatever its MIME type says.
-    in_s3 = data.get("MimeType") == "text/uri-list" or state == "FAILED"
+    in_s3 = data.get("MimeType") == "text/uri-list" or state == StatementState.FAILED
     unread: list[str] = []
 
     def text(name: str) -> str:
@@ -125,7 +131,7 @@ def _is_json(mime_type: str) -> bool:
     return mime_type.endswith(("/json", "+json"))
 
 
-def _failure(state: str, output: Json, reason: str, stderr: str) -> Failure:
+def _failure(state: str, output: StatementOutput, reason: str, stderr: str) -> Failure:
     if output.get("ErrorName") or output.get("ErrorValue"):
         failure = Failure.plain(
             output.get("ErrorName") or "StatementFailed", output.get("ErrorValue") or ""
@@ -134,7 +140,7 @@ def _failure(state: str, output: Json, reason: str, stderr: str) -> Failure:
         named = any(failure.ename in line for line in lines)
         failure.traceback = lines if named else lines + failure.traceback
         return failure
-    if state == "CANCELLED":
+    if state == StatementState.CANCELLED:
         return Failure.plain("StatementCancelled", "The cell was cancelled on Glue.")
     named_error = _error_in(reason) or ("Traceback" in stderr and _error_in(stderr))
     failure = named_error or Failure.plain(

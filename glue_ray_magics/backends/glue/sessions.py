@@ -6,13 +6,24 @@ import contextlib
 import time
 from collections.abc import Callable, Iterator
 
-from glue_ray_magics.backends.glue.api import GlueApi, Json, poll_pause, with_retries
+from glue_ray_magics.backends.glue.api import GlueApi, poll_pause, with_retries
 from glue_ray_magics.backends.glue.faults import AwsError, Outcome
+from glue_ray_magics.backends.glue.model import (
+    GlueSession,
+    Operation,
+    SessionState,
+)
 from glue_ray_magics.common.redact import redact
 from glue_ray_magics.link.errors import ClusterError, NoSessionError, SessionStartError
+from glue_ray_magics.link.frames import Json
 from glue_ray_magics.session.backend import id_taken
 
-ENDED_STATES = ("FAILED", "TIMEOUT", "STOPPING", "STOPPED")
+ENDED_STATES = (
+    SessionState.FAILED,
+    SessionState.TIMEOUT,
+    SessionState.STOPPING,
+    SessionState.STOPPED,
+)
 
 START_SECONDS = 20 * 60.0
 STOP_SECONDS = 30.0
@@ -21,7 +32,7 @@ _TAKEN = ("AlreadyExistsException", "IdempotentParameterMismatchException")
 
 
 @contextlib.contextmanager
-def started(api: GlueApi, request: Json, progress: Callable[[str], None]) -> Iterator[Json]:
+def started(api: GlueApi, request: Json, progress: Callable[[str], None]) -> Iterator[GlueSession]:
     """A new session, ready for statements. Any exception, also in the block, stops it."""
     session_id = request["Id"]
     may_exist = confirmed = False
@@ -30,7 +41,7 @@ def started(api: GlueApi, request: Json, progress: Callable[[str], None]) -> Ite
         nonlocal may_exist
         earlier_may_have_acted, may_exist = may_exist, True
         try:
-            api.call_once("CreateSession", **request)
+            api.call_once(Operation.CREATE_SESSION, **request)
         except AwsError as fault:
             may_exist = earlier_may_have_acted or fault.may_have_acted
             if fault.code not in _TAKEN:
@@ -51,7 +62,7 @@ def started(api: GlueApi, request: Json, progress: Callable[[str], None]) -> Ite
         raise
 
 
-def find(api: GlueApi, session_id: str) -> Json:
+def find(api: GlueApi, session_id: str) -> GlueSession:
     try:
         return api.describe(session_id)
     except AwsError as fault:
@@ -62,7 +73,7 @@ def find(api: GlueApi, session_id: str) -> Json:
         ) from fault
 
 
-def wait_until_ready(api: GlueApi, session_id: str) -> Json:
+def wait_until_ready(api: GlueApi, session_id: str) -> GlueSession:
     began = time.monotonic()
     while (waited := time.monotonic() - began) < START_SECONDS:
         try:
@@ -76,7 +87,7 @@ def wait_until_ready(api: GlueApi, session_id: str) -> Json:
                 raise SessionStartError(
                     f"The Glue session {session_id} did not start: {why_ended(session)}."
                 )
-            if session["Status"] != "PROVISIONING":
+            if session["Status"] != SessionState.PROVISIONING:
                 return session
         time.sleep(poll_pause(waited))
     raise SessionStartError(
@@ -85,11 +96,12 @@ def wait_until_ready(api: GlueApi, session_id: str) -> Json:
     )
 
 
-def why_ended(session: Json) -> str:
-    what = {
-        "FAILED": "it failed",
-        "TIMEOUT": "it timed out (see %idle_timeout and %timeout)",
-    }.get(session["Status"], "it was stopped")
+def why_ended(session: GlueSession) -> str:
+    words: dict[str, str] = {
+        SessionState.FAILED: "it failed",
+        SessionState.TIMEOUT: "it timed out (see %idle_timeout and %timeout)",
+    }
+    what = words.get(session["Status"], "it was stopped")
     said = redact(session.get("ErrorMessage") or "").rstrip(". \n")
     return f"{what}. AWS said: {said}" if said else what
 
@@ -99,14 +111,14 @@ def stop(api: GlueApi, session_id: str) -> None:
     deadline = time.monotonic() + STOP_SECONDS
     while True:
         try:
-            api.call("StopSession", Id=session_id)
+            api.call(Operation.STOP_SESSION, Id=session_id)
         except AwsError as fault:
             if _has_ended(api, session_id, fault):
                 return
             if fault.code != "IllegalSessionStateException" or time.monotonic() > deadline:
                 raise not_stopped(api, session_id, str(fault)) from fault
             with contextlib.suppress(AwsError):  # still provisioning; deleting ends it too
-                api.call_once("DeleteSession", Id=session_id)
+                api.call_once(Operation.DELETE_SESSION, Id=session_id)
                 return
             time.sleep(1.0)
         else:

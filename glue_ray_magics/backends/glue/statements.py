@@ -8,11 +8,16 @@ import time
 from collections.abc import Callable
 
 from glue_ray_magics.backends.glue import sessions
-from glue_ray_magics.backends.glue.api import ATTEMPTS, GlueApi, Json, poll_pause, retry_pause
+from glue_ray_magics.backends.glue.api import ATTEMPTS, GlueApi, poll_pause, retry_pause
 from glue_ray_magics.backends.glue.faults import AwsError, Outcome
+from glue_ray_magics.backends.glue.model import (
+    Operation,
+    Statement,
+    StatementState,
+)
 from glue_ray_magics.link.errors import ClusterError, NoSessionError, SessionLostError
 
-OPEN_STATES = ("WAITING", "RUNNING", "CANCELLING")
+OPEN_STATES = (StatementState.WAITING, StatementState.RUNNING, StatementState.CANCELLING)
 
 CANCEL_SECONDS = 15.0
 CHECK_SESSION_SECONDS = 20.0
@@ -38,7 +43,7 @@ class Statements:
         self._session_seen = time.time()  # the wall clock, which runs on while a laptop sleeps
         self.closed = threading.Event()
 
-    def latest(self) -> Json | None:
+    def latest(self) -> Statement | None:
         """The session's newest statement, whoever sent it."""
         newest = max(self._listed(), key=lambda statement: statement["Id"], default=None)
         self._last_id = newest["Id"] if newest else -1
@@ -50,7 +55,9 @@ class Statements:
         failures = 0
         while not interrupt.is_set():
             try:
-                answer = self._api.call_once("RunStatement", SessionId=self._session_id, Code=code)
+                answer = self._api.call_once(
+                    Operation.RUN_STATEMENT, SessionId=self._session_id, Code=code
+                )
                 self._last_id = int(answer["Id"])
                 return self._last_id
             except AwsError as fault:
@@ -66,7 +73,7 @@ class Statements:
             interrupt.wait(retry_pause(failures))
         raise Interrupted("The cell was not sent.")
 
-    def wait(self, statement_id: int, interrupt: threading.Event) -> Json:
+    def wait(self, statement_id: int, interrupt: threading.Event) -> Statement:
         """The statement, once it has ended. An interrupt cancels it."""
         began = time.monotonic()
         cancelled_at: float | None = None
@@ -107,8 +114,8 @@ class Statements:
         if abs(time.time() - self._session_seen) > CHECK_SESSION_SECONDS:
             self.check_session()
 
-    def _listed(self) -> list[Json]:
-        return list(self._api.every("ListStatements", "Statements", SessionId=self._session_id))
+    def _listed(self) -> list[Statement]:
+        return list(self._api.statements(self._session_id))
 
     def _arrived(self, code: str, fault: AwsError) -> bool:
         """Whether Glue took the code in spite of the fault. Raises unless that is certain."""
@@ -137,15 +144,13 @@ class Statements:
             ) from fault
         return False
 
-    def _get(self, statement_id: int, interrupt: threading.Event) -> Json:
+    def _get(self, statement_id: int, interrupt: threading.Event) -> Statement:
         """The statement's state, waiting out passing faults for up to %reconnect_timeout."""
         began, failures = time.monotonic(), 0
         reconnect_hint = f"The cell may still be running: %reconnect {self._session_id} follows it."
         while True:
             try:
-                answer = self._api.call_once(
-                    "GetStatement", SessionId=self._session_id, Id=statement_id
-                )
+                return self._api.statement(self._session_id, statement_id)
             except AwsError as fault:
                 failures += 1
                 if fault.outcome is Outcome.REFUSED:
@@ -159,24 +164,18 @@ class Statements:
                     self._notice(f"{fault} Still trying; the cell runs on.")
                 if interrupt.wait(retry_pause(failures)) and failures >= ATTEMPTS:
                     raise Interrupted(f"Glue is out of reach. {reconnect_hint}") from fault
-            else:
-                statement: Json = answer["Statement"]
-                return statement
 
     def _cancel(self, statement_id: int) -> None:
         try:
-            self._api.call("CancelStatement", SessionId=self._session_id, Id=statement_id)
+            self._api.call(Operation.CANCEL_STATEMENT, SessionId=self._session_id, Id=statement_id)
         except AwsError as fault:
             with contextlib.suppress(AwsError):
-                answer = self._api.call_once(
-                    "GetStatement", SessionId=self._session_id, Id=statement_id
-                )
-                if answer["Statement"]["State"] not in OPEN_STATES:
+                if self._api.statement(self._session_id, statement_id)["State"] not in OPEN_STATES:
                     return  # it ended by itself first
             self.check_session()
             raise Interrupted(f"The cell may still be running. {fault}") from fault
 
 
-def _could_be(listed: Json, code: str) -> bool:
+def _could_be(listed: Statement, code: str) -> bool:
     """Nothing promises that Glue's list holds a statement's code whole, or at all."""
     return code.strip().startswith((listed.get("Code") or "").strip())

@@ -7,14 +7,19 @@ import time
 from datetime import datetime, timezone
 
 from glue_ray_magics.backends.glue import sessions
-from glue_ray_magics.backends.glue.api import GlueApi, Json
+from glue_ray_magics.backends.glue.api import GlueApi
 from glue_ray_magics.backends.glue.faults import AwsError
+from glue_ray_magics.backends.glue.model import (
+    GlueSession,
+    Operation,
+)
 from glue_ray_magics.common.redact import redact_value
+from glue_ray_magics.link.session_calls import Status
 from glue_ray_magics.link.spec import SessionInfo
 from glue_ray_magics.session.backend import SessionSummary
 
 
-def session_info(session: Json, place: str) -> SessionInfo:
+def session_info(session: GlueSession, place: str) -> SessionInfo:
     workers = session.get("NumberOfWorkers") or 0
     arguments = session.get("DefaultArguments") or {}
     floor = str(arguments.get("--min-workers", arguments.get("--auto-scaling-ray-min-workers", 1)))
@@ -31,7 +36,7 @@ def session_info(session: Json, place: str) -> SessionInfo:
     )
 
 
-def session_summary(session: Json) -> SessionSummary:
+def session_summary(session: GlueSession) -> SessionSummary:
     ended = session["Status"] in sessions.ENDED_STATES
     return SessionSummary(
         session["Id"],
@@ -42,13 +47,12 @@ def session_summary(session: Json) -> SessionSummary:
     )
 
 
-def session_status(api: GlueApi, info: SessionInfo) -> Json:
-    """The answer to the call "status"."""
+def session_status(api: GlueApi, info: SessionInfo) -> Status:
     session = sessions.find(api, info.session_id)
     tags = info.tags
     with contextlib.suppress(AwsError):  # glue:GetTags is often not granted
         arn = api.session_arn(info.session_id)
-        tags = api.call_once("GetTags", ResourceArn=arn).get("Tags") or {}
+        tags = api.call_once(Operation.GET_TAGS, ResourceArn=arn).get("Tags") or {}
     created = float(session.get("CreatedOn") or 0)
     ended = session["Status"] in sessions.ENDED_STATES
     arguments = (session.get("DefaultArguments") or {}).items()
@@ -63,7 +67,7 @@ def session_status(api: GlueApi, info: SessionInfo) -> Json:
         "Connections": ", ".join((session.get("Connections") or {}).get("Connections") or ()),
         "Arguments": " ".join(f"{name} {redact_value(name, text)}" for name, text in arguments),
     }
-    status = {
+    status: Status = {
         "state": session["Status"],
         "tags": tags,
         "details": {label: str(value) for label, value in details.items() if value},

@@ -17,7 +17,8 @@ from glue_ray_magics.backends.jobs.dashboard import Dashboard
 from glue_ray_magics.backends.jobs.diagnosis import diagnose, require_supported
 from glue_ray_magics.backends.jobs.job import SESSION_KEY, TAGS_KEY, Job, has_ended
 from glue_ray_magics.backends.wheels import resolve_wheels
-from glue_ray_magics.link.calls import call_frame, read_answer
+from glue_ray_magics.link import session_calls as calls
+from glue_ray_magics.link.calls import Caller, ConnectionCaller
 from glue_ray_magics.link.errors import (
     ClusterError,
     GlueRayError,
@@ -122,7 +123,9 @@ class JobsBackend:
                 return []
             last_message: list[str] = []
             try:
-                last_message = _call(job, "farewell", "stop")
+                with _calling(job) as agent:
+                    last_message = calls.LAST_MESSAGE.ask(agent, {})
+                    calls.STOP.ask(agent, {})
                 stopped = job.wait_until_ended(_EXIT_SECONDS)
             except (LinkBroken, GlueRayError):
                 stopped = False
@@ -141,8 +144,8 @@ class JobsBackend:
             running = ""
             if not has_ended(details):
                 # The agent moves its log to the job's only as it ends.
-                with contextlib.suppress(LinkBroken, GlueRayError):
-                    running = _call(job, "logs")
+                with contextlib.suppress(LinkBroken, GlueRayError), _calling(job) as agent:
+                    running = calls.LOGS.ask(agent, {})
             return job.log() + running
 
     def diagnose(self) -> list[Finding]:
@@ -177,7 +180,7 @@ class JobsBackend:
 def _send_files(requirements: list[str], channel: Channel, listener: Listener) -> list[str]:
     def put_part(digest: str, number: int, part: bytes) -> None:
         listener.on_progress("Sending package files to the cluster")
-        channel.call("package_part", {"digest": digest, "number": number}, [part])
+        calls.PACKAGE_PART.ask_with_buffers(channel, {"digest": digest, "number": number}, [part])
 
     return [send_file(requirement, put_part) for requirement in requirements]
 
@@ -198,19 +201,17 @@ def _stop_once_started(job: Job) -> None:
             return
         try:
             job.wait_until_running(_EXIT_SECONDS)
-            _call(job, "stop")
+            with _calling(job) as agent:
+                calls.STOP.ask(agent, {})
         except (LinkBroken, SessionStartError):
             job.stop()
 
 
-def _call(job: Job, *methods: str) -> Any:
-    """Make calls without taking the session over, and return the first one's answer."""
+@contextlib.contextmanager
+def _calling(job: Job) -> Iterator[Caller]:
+    """For calls that must not take the session over."""
     with contextlib.closing(job.dial()) as connection:
-        answers = []
-        for number, method in enumerate(methods):
-            connection.send([call_frame(number, method, None, ())])
-            answers.append(read_answer(connection.receive()).value)
-    return answers[0]
+        yield ConnectionCaller(connection)
 
 
 def _summary(dashboard: Dashboard, details: dict[str, Any]) -> SessionSummary:

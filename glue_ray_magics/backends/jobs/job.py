@@ -16,7 +16,12 @@ from glue_ray_magics.backends.jobs.dial import dial
 from glue_ray_magics.backends.jobs.source import source_archive
 from glue_ray_magics.common.redact import redact, redact_value
 from glue_ray_magics.link.connection import Connection
-from glue_ray_magics.link.dashboard.wire import ENDING_MARK, LINK_VERSION, Names, package_uri
+from glue_ray_magics.link.dashboard.wire import (
+    LINK_VERSION,
+    LoggedEnding,
+    Names,
+    package_uri,
+)
 from glue_ray_magics.link.errors import NotSupportedError, SessionStartError
 from glue_ray_magics.link.frames import LinkBroken
 
@@ -119,10 +124,9 @@ class Job:
         return f"its Ray job ended as {details['status']}: {redact(last_lines).rstrip('.')}"
 
     def _logged_reason(self) -> str | None:
-        with contextlib.suppress(LinkBroken, ValueError, KeyError):
-            _, mark, rest = self._dashboard.job_log(self.id).rpartition(ENDING_MARK)
-            if mark:
-                return str(json.loads(rest.partition("\n")[0])["reason"])
+        with contextlib.suppress(LinkBroken):
+            if ending := LoggedEnding.find(self._dashboard.job_log(self.id)):
+                return ending.reason
         return None
 
     def _live_details(self) -> dict[str, Any]:

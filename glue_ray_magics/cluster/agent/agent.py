@@ -10,23 +10,24 @@ import signal
 import threading
 import time
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from glue_ray_magics.cluster.agent.attachments import Attachments, in_background
 from glue_ray_magics.cluster.agent.lifetime import Lifetime
 from glue_ray_magics.cluster.agent.message_log import MessageLog
 from glue_ray_magics.cluster.agent.site import Ending, Site
 from glue_ray_magics.common.session_log import SessionLog, SessionLogHandler
-from glue_ray_magics.link.calls import KERNEL_SOCKET, Answer, Handler, call_socket
+from glue_ray_magics.link import session_calls as calls
+from glue_ray_magics.link.calls import Answer, Handler, KernelCaller
 from glue_ray_magics.link.errors import (
     GlueRayError,
-    SessionLostError,
     SessionStartError,
     describe_error,
 )
-from glue_ray_magics.link.frames import Bytes, Frame, LinkBroken
+from glue_ray_magics.link.frame_kinds import Ended, Kind, Progress, Ready, Start, Stopping
+from glue_ray_magics.link.frames import Bytes, Frame, Json
 from glue_ray_magics.link.messages import Message
 from glue_ray_magics.link.spec import SessionInfo, SessionSpec
 
@@ -54,6 +55,7 @@ class Agent:
         self._start_error: GlueRayError | None = None
         self._ending: Ending | None = None
         self._cancelled = threading.Event()
+        self._kernel = KernelCaller(site.folder)
         self._kernel_calls: set[object] = set()
 
     def run(self) -> None:
@@ -73,37 +75,36 @@ class Agent:
             self._end(Ending("its agent failed", failed=True))
             self._close()
 
-    def describe(self) -> dict[str, Any]:
-        kept = bool(self._spec and self._spec.keep)
-        return {
-            "info": {**asdict(self._info), "kept": kept} if self._info else None,
-            "running": self._relay.running_cell() if self._relay else None,
-        }
+    def session_info(self) -> SessionInfo | None:
+        return self._info and replace(self._info, kept=bool(self._spec and self._spec.keep))
+
+    def running_cell(self) -> Json | None:
+        return self._relay.running_cell() if self._relay else None
 
     def on_takeover(self) -> None:
         if self._relay:
             self._relay.ask_for_input_again()
 
     def on_request(self, frame: Frame) -> None:
-        if frame.kind == "stop":
-            self._stop({}, ())
-        elif frame.kind == "start" and not self._spec:
-            self._spec = SessionSpec(**frame.body["spec"])
+        if frame.kind == Kind.STOP:
+            self._stop()
+        elif frame.kind == Kind.START and not self._spec:
+            self._spec = Start.of(frame).spec
             self._lifetime = Lifetime(self._spec)
             self._starter = threading.Thread(target=self._start, args=[self._spec], daemon=True)
             self._starter.start()
-        elif frame.kind == "message" and self._relay:
+        elif frame.kind == Kind.MESSAGE and self._relay:
             self._relay.send(Message.from_frame(frame))
-        elif frame.kind == "interrupt" and self._relay:
+        elif frame.kind == Kind.INTERRUPT and self._relay:
             self._relay.interrupt()
 
     def find_handler(self, method: str) -> Handler:
-        own: dict[str, Handler] = {
-            "keep": self._keep,
-            "logs": lambda arguments, buffers: Answer(self._session_log.read()),
-            "status": self._status,
-            "stop": self._stop,
-            "tags": self._set_tags,
+        own = {
+            **calls.KEEP.answered_by(self._keep),
+            **calls.LOGS.answered_by(lambda given: self._session_log.read()),
+            **calls.STATUS.answered_by(lambda given: self._status()),
+            **calls.STOP.answered_by(lambda given: self._stop()),
+            **calls.TAGS.answered_by(self._set_tags),
         }
         return own.get(method) or self._site.calls.get(method) or partial(self._ask_kernel, method)
 
@@ -117,7 +118,7 @@ class Agent:
             self._relay = KernelRelay(plan, spec, self._site, self._messages, self._end)
             info = self._site.wait_until_ready(self._report, self._cancelled)
             self._report("Connecting the session kernel to Ray")
-            facts = self._relay.begin()
+            connected = self._relay.begin()
         except Exception as error:
             if self._cancelled.is_set():
                 return
@@ -128,16 +129,16 @@ class Agent:
                 self._start_error = SessionStartError(f"The session could not start: {error}")
             self._end(Ending(f"it could not start: {error}", failed=True))
             return
-        info.versions = {**facts["versions"], **info.versions}
-        info.nodes = facts["nodes"]
+        info.versions = {**connected.versions, **info.versions}
+        info.nodes = connected.nodes
         info.tags = spec.tags
         self._info = info
-        self._messages.append(Frame("ready", {"info": asdict(info)}), essential=True)
+        self._messages.append(Ready(info).to_frame(), essential=True)
         _log.info("Session %s is ready", spec.session_id)
 
     def _report(self, step: str) -> None:
         _log.info("%s", step)
-        self._messages.append(Frame("progress", {"step": step}))
+        self._messages.append(Progress(step).to_frame())
 
     def _check(self, age: float) -> Ending | None:
         if ending := self._site.check(bool(self._spec and self._spec.keep and self._info)):
@@ -162,42 +163,37 @@ class Agent:
         assert self._ending
         try:
             _log.info("The session is ending because %s", self._ending.reason)
-            self._messages.append(Frame("stopping"), essential=True)
+            self._messages.append(Stopping().to_frame(), essential=True)
             if self._relay:
                 self._relay.close()
             if self._starter:
                 self._starter.join(_CLOSING_SECONDS)
             error = describe_error(self._start_error) if self._start_error else None
-            last_message = self._site.last_message()
-            body = {"reason": self._ending.reason, "error": error, "farewell": last_message}
-            self._messages.append(Frame("ended", body), essential=True)
+            ended = Ended(self._ending.reason, error, self._site.last_message())
+            self._messages.append(ended.to_frame(), essential=True)
             if self._attachments.attached:
                 self._messages.wait_until_released(_CLOSING_SECONDS)
         finally:
             self._site.close(self._ending)
             self._attachments.close()
 
-    def _stop(self, arguments: dict[str, Any], buffers: Sequence[Bytes]) -> Answer:
+    def _stop(self) -> None:
         self._end(Ending("it was stopped"))
-        return Answer()
 
-    def _keep(self, arguments: dict[str, Any], buffers: Sequence[Bytes]) -> Answer:
+    def _keep(self, given: calls.KeepArguments) -> None:
         assert self._spec
-        self._spec.keep = bool(arguments["keep"])
-        return Answer()
+        self._spec.keep = bool(given["keep"])
 
-    def _set_tags(self, arguments: dict[str, Any], buffers: Sequence[Bytes]) -> Answer:
+    def _set_tags(self, given: calls.TagsArguments) -> None:
         assert self._spec
-        self._spec.tags.update(arguments["tags"])
-        if save := self._site.calls.get("tags"):
-            save({"tags": self._spec.tags}, ())
-        return Answer()
+        self._spec.tags.update(given["tags"])
+        self._site.save_tags(self._spec.tags)
 
-    def _status(self, arguments: dict[str, Any], buffers: Sequence[Bytes]) -> Answer:
+    def _status(self) -> calls.Status:
         if not (self._spec and self._lifetime and self._relay and self._info):
-            return Answer({"state": "STARTING"})
+            return {"state": "STARTING"}
         busy = self._relay.running_cell() is not None
-        status = {
+        status: calls.Status = {
             "state": "BUSY" if busy else "READY",
             "kept": self._spec.keep,
             "tags": self._spec.tags,
@@ -207,25 +203,15 @@ class Agent:
         }
         if not busy:
             # A cell in native code could keep the kernel from answering.
-            status.update(self._call_kernel("usage", {}, ()).value)
-        return Answer(status)
+            status.update(calls.USAGE.ask(self._kernel, {}))
+        return status
 
-    def _ask_kernel(
-        self, method: str, arguments: dict[str, Any], buffers: Sequence[Bytes]
-    ) -> Answer:
+    def _ask_kernel(self, method: str, arguments: Json, buffers: Sequence[Bytes]) -> Answer:
         token = object()
         self._kernel_calls.add(token)
         try:
-            return self._call_kernel(method, arguments, buffers)
+            return self._kernel.call(method, arguments, buffers)
         finally:
             self._kernel_calls.discard(token)
             if self._lifetime:
                 self._lifetime.note_activity()
-
-    def _call_kernel(
-        self, method: str, arguments: dict[str, Any], buffers: Sequence[Bytes]
-    ) -> Answer:
-        try:
-            return call_socket(self._site.folder / KERNEL_SOCKET, method, arguments, buffers)
-        except LinkBroken as error:
-            raise SessionLostError(f"The session kernel does not answer: {error}.") from error

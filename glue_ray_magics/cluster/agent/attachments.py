@@ -1,13 +1,6 @@
 """The agent's end of the link: one attached notebook at a time, resumed without loss.
 
-notebook -> agent                        agent -> notebook
-attach {client}                          welcome {received, after, last, ...}
-start, message, interrupt, stop {n}      received {n}
-follow {after}, ack {seq}                the log's entries {seq}
-call {id}                                answer {id}
-                                         displaced
-
-Requests are numbered by the notebook, so one that is sent again is acted on once.
+The frames are listed in link/frame_kinds.py.
 """
 
 from __future__ import annotations
@@ -16,19 +9,35 @@ import contextlib
 import logging
 import threading
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Protocol
 
 from glue_ray_magics.cluster.agent.message_log import MessageLog, number_of
 from glue_ray_magics.link.calls import Handler, answer_call
 from glue_ray_magics.link.connection import Connection
-from glue_ray_magics.link.frames import Frame, LinkBroken
+from glue_ray_magics.link.frame_kinds import (
+    REQUEST_NUMBER,
+    Ack,
+    Attach,
+    Displaced,
+    Follow,
+    Kind,
+    Received,
+    Welcome,
+)
+from glue_ray_magics.link.frames import Frame, Json, LinkBroken
+from glue_ray_magics.link.spec import SessionInfo
 
 _log = logging.getLogger(__name__)
 
 
 class Host(Protocol):
-    def describe(self) -> dict[str, Any]:
-        """What a notebook that attaches must know."""
+    """What `Attachments` needs of the agent."""
+
+    def session_info(self) -> SessionInfo | None:
+        """None until the session has started."""
+
+    def running_cell(self) -> Json | None:
+        """The header of its request."""
 
     def on_takeover(self) -> None: ...
 
@@ -83,27 +92,27 @@ class Attachments:
             connection.close()
 
     def _dispatch(self, connection: Connection, frame: Frame) -> None:
-        if frame.kind == "attach":
-            self._attach(connection, str(frame.body["client"]))
-        elif frame.kind == "call":
+        if frame.kind == Kind.ATTACH:
+            self._attach(connection, str(Attach.of(frame).client))
+        elif frame.kind == Kind.CALL:
             # Calls need no attachment, so asking about a session never takes it over.
             in_background(self._answer, connection, frame)
         else:
             with self._lock:
                 if connection is not self._connection:
                     raise LinkBroken("it is not the attached one")
-                if frame.kind == "ack":
-                    self._log.release(int(frame.body["seq"]))
-                elif frame.kind == "follow":
-                    after = max(0, min(int(frame.body["after"]), self._log.last))
+                if frame.kind == Kind.ACK:
+                    self._log.release(int(Ack.of(frame).seq))
+                elif frame.kind == Kind.FOLLOW:
+                    after = max(0, min(int(Follow.of(frame).after), self._log.last))
                     in_background(self._write, connection, after)
-                elif frame.body["n"] > self._received:
-                    self._received = frame.body["n"]
+                elif frame.body[REQUEST_NUMBER] > self._received:
+                    self._received = frame.body[REQUEST_NUMBER]
                     self._host.on_request(frame)
 
     def _attach(self, connection: Connection, client: str) -> None:
         if client in self._displaced:
-            connection.send([Frame("displaced")])
+            connection.send([Displaced().to_frame()])
             raise LinkBroken("its notebook had been displaced")
         with self._lock:
             previous, self._connection = self._connection, connection
@@ -112,11 +121,11 @@ class Attachments:
                 self._displaced.add(self._client)
                 self._client, self._received = client, 0
                 self._host.on_takeover()
-            place = {"received": self._received, "after": self._log.released}
-            welcome = {**place, **self._host.describe()}
+            info, running = self._host.session_info(), self._host.running_cell()
+            welcome = Welcome(self._received, self._log.released, info, running, self._log.last)
         if previous:
             in_background(_dismiss, previous, takeover)
-        connection.send([Frame("welcome", {**welcome, "last": self._log.last})])
+        connection.send([welcome.to_frame()])
 
     def _write(self, connection: Connection, cursor: int) -> None:
         confirmed = 0
@@ -127,7 +136,7 @@ class Attachments:
                     cursor = number_of(frames[-1])
                     if confirmed != self._received:
                         confirmed = self._received
-                        frames = [Frame("received", {"n": confirmed}), *frames]
+                        frames = [Received(confirmed).to_frame(), *frames]
                     connection.send(frames)
 
     def _answer(self, connection: Connection, call: Frame) -> None:
@@ -138,5 +147,5 @@ class Attachments:
 def _dismiss(connection: Connection, displaced: bool) -> None:
     if displaced:
         with contextlib.suppress(LinkBroken):
-            connection.send([Frame("displaced")])
+            connection.send([Displaced().to_frame()])
     connection.close()

@@ -8,13 +8,13 @@ import os
 import signal
 import subprocess
 from pathlib import Path
-from typing import Any
 
 import psutil
 import zmq
 
 from glue_ray_magics.cluster.agent.site import KernelPlan
 from glue_ray_magics.cluster.interrupt_signal import INTERRUPT_SIGNAL
+from glue_ray_magics.cluster.kernel_pipes import KernelOrders
 from glue_ray_magics.link.messages import Message, pack
 
 _PORTS = {"shell": 1, "iopub": 2, "stdin": 3, "control": 4, "hb": 5}
@@ -59,11 +59,10 @@ class KernelProcess:
             for channel in ("iopub", "shell", "stdin", "control")
         }
 
-    def begin(self, orders: dict[str, Any]) -> None:
-        """Tell the kernel that Ray is up. The orders may hold secrets, hence the pipe."""
+    def begin(self, orders: KernelOrders) -> None:
         assert self._process.stdin
         with contextlib.suppress(BrokenPipeError), self._process.stdin as pipe:
-            pipe.write(pack(orders))
+            pipe.write(orders.encode())
 
     def send(self, message: Message) -> None:
         heads = [pack(part) for part in (message.header, message.parent, message.metadata)]

@@ -7,7 +7,6 @@ leaves.
 from __future__ import annotations
 
 import contextlib
-import json
 import logging
 import math
 import os
@@ -16,8 +15,6 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import asdict
-from typing import Any
 
 import zmq
 
@@ -27,10 +24,12 @@ from glue_ray_magics.cluster.agent.native_output import NativeOutput
 from glue_ray_magics.cluster.agent.open_requests import OpenRequests
 from glue_ray_magics.cluster.agent.site import Ending, KernelPlan, Site
 from glue_ray_magics.cluster.agent.stream_batcher import StreamBatcher
+from glue_ray_magics.cluster.kernel_pipes import Connected, KernelOrders, decode_report
 from glue_ray_magics.common.session_log import SessionLog
 from glue_ray_magics.link.errors import SessionStartError, error_content
-from glue_ray_magics.link.frames import Frame
-from glue_ray_magics.link.messages import Message
+from glue_ray_magics.link.frame_kinds import Notice
+from glue_ray_magics.link.frames import Json
+from glue_ray_magics.link.messages import Mark, Message
 from glue_ray_magics.link.spec import SessionSpec
 
 _log = logging.getLogger(__name__)
@@ -57,13 +56,13 @@ class KernelRelay:
         self._requests = OpenRequests(self._batcher.add)
         self._tasks: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._woken, self._wake = os.pipe()
-        self._ready: Future[dict[str, Any]] = Future()
+        self._ready: Future[Connected] = Future()
         self._active = self._closing = self._restarting = False
         self._launch()
         self._thread = threading.Thread(target=self._run, name="kernel-relay", daemon=True)
         self._thread.start()
 
-    def begin(self) -> dict[str, Any]:
+    def begin(self) -> Connected:
         """Have the kernel connect to Ray, and return what it says of itself."""
         self._schedule(self._give_orders)
         return self._ready.result()
@@ -74,7 +73,7 @@ class KernelRelay:
     def interrupt(self) -> None:
         self._schedule(self._on_interrupt)
 
-    def running_cell(self) -> dict[str, Any] | None:
+    def running_cell(self) -> Json | None:
         request = self._requests.running_cell()
         return request.message.header if request else None
 
@@ -105,7 +104,7 @@ class KernelRelay:
         kernel = self._kernel
         for source in (*kernel.sockets.values(), *kernel.pipes, kernel.reports, self._woken):
             self._poller.register(source, zmq.POLLIN)
-        self._facts: dict[str, Any] | None = None
+        self._connected: Connected | None = None
         self._subscribed = self._serving = False
         self._connect_by: float | None = None
         self._interrupt_owed = self._said_stuck = False
@@ -113,7 +112,7 @@ class KernelRelay:
 
     def _give_orders(self) -> None:
         self._connect_by = time.monotonic() + _CONNECT_SECONDS
-        self._kernel.begin({"spec": asdict(self._spec), "variables": self._plan.variables})
+        self._kernel.begin(KernelOrders(self._spec, self._plan.variables))
 
     def _run(self) -> None:
         try:
@@ -164,7 +163,7 @@ class KernelRelay:
         if message.channel == "shell":
             self._requests.add(message)
             # An editor that polls for variables must not keep a forgotten session alive.
-            self._active |= message.type == "comm_msg" or "execution_count" in message.metadata
+            self._active |= message.type == "comm_msg" or Mark.EXECUTION_COUNT in message.metadata
         elif cell := self._requests.running_cell():
             cell.unanswered_input = None
         self._kernel.send(message)
@@ -187,23 +186,23 @@ class KernelRelay:
         if not data:
             self._poller.unregister(self._kernel.reports)
         for line in data.splitlines():
-            report = json.loads(line)
-            if "versions" in report:
-                self._facts = report
+            report = decode_report(line)
+            if isinstance(report, Connected):
+                self._connected = report
             else:
                 self._unheard_since, self._said_stuck = None, False
 
     def _watch_start(self) -> None:
-        if self._facts and self._subscribed:
+        if self._connected and self._subscribed:
             self._serving = True
             if self._restarting:
                 self._restarting = False
                 text = "The session kernel was restarted, so its variables are gone."
                 failure = error_content(KeyboardInterrupt(text))
-                self._requests.fail_all(failure, {"kernel_restarted": True})
+                self._requests.fail_all(failure, {Mark.KERNEL_RESTARTED: True})
             else:
-                self._ready.set_result(self._facts)
-        elif self._facts:
+                self._ready.set_result(self._connected)
+        elif self._connected:
             # Whatever is published before our subscription arrives is lost, so ask until we hear.
             self._kernel.send(Message.create("shell", "kernel_info_request", {}, {}))
         elif self._connect_by and time.monotonic() > self._connect_by:
@@ -247,7 +246,7 @@ class KernelRelay:
 
     def _notice(self, text: str) -> None:
         self._batcher.flush()
-        self._messages.append(Frame("notice", {"text": text}), essential=True)
+        self._messages.append(Notice(text).to_frame(), essential=True)
 
     def _lose(self, reason: str) -> None:
         self._closing = True

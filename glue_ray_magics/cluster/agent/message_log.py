@@ -16,6 +16,7 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
+from glue_ray_magics.link.frame_kinds import ENTRY_NUMBER, Gap
 from glue_ray_magics.link.frames import BadFrame, Frame, read_frame
 
 MEMORY_BYTES = 8 * 2**20
@@ -39,7 +40,7 @@ class _Segment:
 
 
 def number_of(frame: Frame) -> int:
-    return int(frame.body["seq"])
+    return int(frame.body[ENTRY_NUMBER])
 
 
 class MessageLog:
@@ -60,7 +61,7 @@ class MessageLog:
         size = _ENTRY_OVERHEAD_BYTES + sum(len(buffer) for buffer in frame.buffers)
         with self._changed:
             self.last += 1
-            frame.body["seq"] = self.last
+            frame.body[ENTRY_NUMBER] = self.last
             if self._recent_bytes > self._memory_limit:
                 self._spill()
             self._recent.append(_Entry(frame, size, essential))
@@ -69,7 +70,7 @@ class MessageLog:
             return self.last
 
     def read(self, after: int, timeout: float) -> list[Frame]:
-        """The next entries, or none after `timeout`. A "gap" frame stands for dropped ones."""
+        """The next entries, or none after `timeout`. A `Gap` stands for dropped ones."""
         with self._changed:
             if not self._changed.wait_for(lambda: self.last > after, timeout):
                 return []
@@ -147,7 +148,7 @@ class MessageLog:
 
 
 def _gap(after: int, through: int) -> Frame:
-    return Frame("gap", {"seq": through, "count": through - after})
+    return Gap(seq=through, count=through - after).to_frame()
 
 
 def _drop_file(segment: _Segment) -> None:

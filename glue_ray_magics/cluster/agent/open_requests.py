@@ -9,7 +9,7 @@ from typing import Any
 
 from glue_ray_magics.cluster.interrupt_signal import INTERRUPTIBLE
 from glue_ray_magics.link.errors import GlueRayError, error_content
-from glue_ray_magics.link.messages import Message, pack
+from glue_ray_magics.link.messages import Mark, Message, pack
 
 MAX_OUTPUT_BYTES = 128 * 2**20
 _REPLY_SECONDS = 10.0
@@ -63,7 +63,7 @@ class OpenRequests:
             if request:
                 request.replied, request.held_reply = True, message
         elif message.type == "execute_input":
-            if request and "execution_count" in request.message.metadata:
+            if request and Mark.EXECUTION_COUNT in request.message.metadata:
                 self.latest_cell = message.parent
         elif message.type != "status":
             if request and message.channel == "stdin":

@@ -31,7 +31,7 @@ class Ending:
 class Site(Protocol):
     folder: Path  # private, with a path short enough for sockets; `close` removes it
     log_folder: Path  # outlives the session, so it must never hold what cells print or read
-    calls: Mapping[str, Handler]  # answered in the agent, also before "start"
+    calls: Mapping[str, Handler]  # answered in the agent, also before the session starts
 
     def accept(self) -> Connection:
         """Wait for the next attachment."""
@@ -51,6 +51,9 @@ class Site(Protocol):
 
     def check(self, kept: bool) -> Ending | None:
         """Called a few times a second: has anything here ended the session?"""
+
+    def save_tags(self, tags: dict[str, str]) -> None:
+        """Called when `%%tags` has changed them, so that a list of sessions can show them."""
 
     def last_message(self) -> list[str]:
         """Lines for whoever stops the session, such as the files that it leaves."""

@@ -14,7 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from glue_ray_magics.cluster.embedded.nodes import Nodes, Provider
-from glue_ray_magics.cluster.embedded.plan import ClusterPlan, NodePlan
+from glue_ray_magics.cluster.embedded.plan import ClusterPlan, NodeStarted
 from glue_ray_magics.cluster.embedded.ray_private import run_autoscaler
 
 # The first cell gets the cores before the dashboard does.
@@ -22,18 +22,17 @@ _DASHBOARD_DELAY_SECONDS = 2.0
 
 
 def main(folder: Path, working_dir: str) -> None:
-    given = json.load(sys.stdin)
-    plan = ClusterPlan(**{**given, "nodes": [NodePlan(**node) for node in given["nodes"]]})
+    plan = ClusterPlan.decode(sys.stdin.read())
     reports = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
     # Workers start where their node did.
     os.chdir(working_dir)
     nodes = Provider.nodes = Nodes(plan, folder, _hide_home(folder))
-    facts = {"address": nodes.head.gcs_address, "logs": nodes.head.get_logs_dir_path()}
-    print(json.dumps(facts), file=reports)
+    started = NodeStarted(address=nodes.head.gcs_address, logs=nodes.head.get_logs_dir_path())
+    print(json.dumps(started), file=reports)
     with ThreadPoolExecutor() as pool:
         for _ in pool.map(nodes.start, range(1, plan.min_nodes)):
-            print(json.dumps(facts), file=reports)
+            print(json.dumps(started), file=reports)
     threading.Thread(target=_exit_when_dead, args=[nodes], daemon=True).start()
     threading.Timer(_DASHBOARD_DELAY_SECONDS, nodes.head.start_dashboard).start()
     run_autoscaler(nodes.head.gcs_address, nodes.autoscaler_config)

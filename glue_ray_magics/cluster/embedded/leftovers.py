@@ -14,6 +14,7 @@ from glue_ray_magics.common.local_sessions import (
     FOLDER_PREFIX,
     MARKER,
     Record,
+    RecordState,
     load_record,
     load_records,
 )
@@ -43,7 +44,7 @@ def clear_away(record: Record, spare: set[int]) -> None:
 def mark_failed(key: str, reason: str) -> None:
     record = load_record(key)
     if record and not record.ended:
-        record.state, record.reason = "FAILED", reason
+        record.state, record.reason = RecordState.FAILED, reason
         with contextlib.suppress(OSError):
             record.save()
 

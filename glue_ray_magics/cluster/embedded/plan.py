@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import json
+from dataclasses import asdict, dataclass
+from typing import TypedDict
 
 from glue_ray_magics.cluster.embedded.machine import Machine
 from glue_ray_magics.link.errors import SessionStartError
@@ -40,6 +42,21 @@ class ClusterPlan:
     min_nodes: int
     store_on_disk: bool
     notes: list[str]
+
+    def encode(self) -> bytes:
+        return json.dumps(asdict(self)).encode()
+
+    @classmethod
+    def decode(cls, data: str) -> ClusterPlan:
+        given = json.loads(data)
+        return cls(**{**given, "nodes": [NodePlan(**node) for node in given["nodes"]]})
+
+
+class NodeStarted(TypedDict):
+    """The line that the head process writes to the agent for each of the plan's first nodes."""
+
+    address: str  # of the cluster's GCS
+    logs: str  # Ray's log folder
 
 
 def plan_cluster(spec: SessionSpec, machine: Machine) -> ClusterPlan:

@@ -10,10 +10,8 @@ import select
 import subprocess
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
 
 import psutil
 
@@ -21,15 +19,15 @@ from glue_ray_magics.cluster.agent.site import Ending, KernelPlan
 from glue_ray_magics.cluster.agent.variables import session_variables
 from glue_ray_magics.cluster.embedded.leftovers import clear_away
 from glue_ray_magics.cluster.embedded.machine import measure_machine
-from glue_ray_magics.cluster.embedded.plan import plan_cluster
+from glue_ray_magics.cluster.embedded.plan import NodeStarted, plan_cluster
 from glue_ray_magics.cluster.environment import build_environment
 from glue_ray_magics.cluster.variable_names import NODE_RESOURCES, WORKER_LOGS
-from glue_ray_magics.common.local_sessions import AGENT_SOCKET, PLACE, Record
+from glue_ray_magics.common.local_sessions import AGENT_SOCKET, PLACE, Record, RecordState
 from glue_ray_magics.common.session_log import SessionLog
-from glue_ray_magics.link.calls import Answer, Handler
+from glue_ray_magics.link.calls import Handler
 from glue_ray_magics.link.connection import Connection, SocketConnection, listen
 from glue_ray_magics.link.errors import SessionStartError
-from glue_ray_magics.link.frames import Bytes
+from glue_ray_magics.link.session_calls import ADOPT, AdoptArguments
 from glue_ray_magics.link.spec import SessionInfo, SessionSpec
 
 _START_SECONDS = 300.0
@@ -71,7 +69,7 @@ class EmbeddedSite:
     def __init__(self, record: Record, working_dir: Path, owner: psutil.Process) -> None:
         self.folder = Path(record.folder)
         self.log_folder = record.log_folder
-        self.calls: Mapping[str, Handler] = {"adopt": self._adopt, "tags": self._save_tags}
+        self.calls: Mapping[str, Handler] = ADOPT.answered_by(self._adopt)
         self._record = record
         self._working_dir = working_dir
         self._owner = owner
@@ -113,7 +111,7 @@ class EmbeddedSite:
             )
         assert self._head.stdin
         with self._head.stdin as pipe:
-            pipe.write(json.dumps(asdict(self._plan)).encode())
+            pipe.write(self._plan.encode())
         variables[NODE_RESOURCES] = json.dumps([node.resources() for node in self._plan.nodes])
         variables["GLUE_RAY_MAX_NODES"] = str(len(self._plan.nodes))
         self._kernel_plan = KernelPlan(environment.python, variables, self._working_dir)
@@ -123,12 +121,12 @@ class EmbeddedSite:
         self, report: Callable[[str], None], cancelled: threading.Event
     ) -> SessionInfo:
         for number in range(1, self._plan.min_nodes + 1):
-            facts = self._next_node(cancelled)
+            node = self._next_node(cancelled)
             report(f"Node {number} of {self._plan.min_nodes} is up")
-        found = {"RAY_ADDRESS": facts["address"], WORKER_LOGS: facts["logs"]}
+        found = {"RAY_ADDRESS": node["address"], WORKER_LOGS: node["logs"]}
         self._kernel_plan.variables.update(found)
         self._ready = True
-        self._update(state="READY")
+        self._update(state=RecordState.READY)
         most = len(self._plan.nodes)
         return SessionInfo(self._record.session_id, PLACE, max_nodes=most, notes=self._plan.notes)
 
@@ -139,6 +137,9 @@ class EmbeddedSite:
             return Ending("its Ray head node died", failed=True)
         return None
 
+    def save_tags(self, tags: dict[str, str]) -> None:
+        self._update(tags=tags)
+
     def last_message(self) -> list[str]:
         return []
 
@@ -146,7 +147,8 @@ class EmbeddedSite:
         self._listener.close()
         if ending.failed and (errors := self._head_errors()):
             SessionLog(self.log_folder).write(errors)
-        self._update(state="FAILED" if ending.failed else "STOPPED", reason=ending.reason)
+        state = RecordState.FAILED if ending.failed else RecordState.STOPPED
+        self._update(state=state, reason=ending.reason)
         clear_away(self._record, spare={os.getpid(), self._reaper})
         # On a full disk there may only now be room for the record.
         self._update()
@@ -159,7 +161,7 @@ class EmbeddedSite:
         private = {"RAY_AUTH_TOKEN_PATH": str(token), "RAY_TMPDIR": str(self.folder)}
         return {**_DEFAULTS, **users, **_PRIVATE_CLUSTER, **private}
 
-    def _next_node(self, cancelled: threading.Event) -> dict[str, str]:
+    def _next_node(self, cancelled: threading.Event) -> NodeStarted:
         assert self._head
         assert self._head.stdout
         deadline = time.monotonic() + _START_SECONDS
@@ -169,8 +171,8 @@ class EmbeddedSite:
                     f"Ray did not start within {_START_SECONDS:.0f} seconds. See %session_logs."
                 )
         if line := self._head.stdout.readline():
-            facts: dict[str, str] = json.loads(line)
-            return facts
+            started: NodeStarted = json.loads(line)
+            return started
         cause = "\n".join(self._head_errors().splitlines()[-6:])
         raise SessionStartError(f"Ray could not start; %session_logs has more.\n{cause}")
 
@@ -179,15 +181,10 @@ class EmbeddedSite:
             return (self.folder / "head.log").read_text(errors="replace")[-20_000:]
         return ""
 
-    def _adopt(self, arguments: dict[str, Any], buffers: Sequence[Bytes]) -> Answer:
-        self._owner = psutil.Process(arguments["pid"])
-        return Answer()
+    def _adopt(self, given: AdoptArguments) -> None:
+        self._owner = psutil.Process(given["pid"])
 
-    def _save_tags(self, arguments: dict[str, Any], buffers: Sequence[Bytes]) -> Answer:
-        self._update(tags=arguments["tags"])
-        return Answer()
-
-    def _update(self, **changes: Any) -> None:
+    def _update(self, **changes: object) -> None:
         vars(self._record).update(changes)
         # A full disk must not stop a session from running or ending.
         with contextlib.suppress(OSError):

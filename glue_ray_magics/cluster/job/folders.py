@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
-import json
 import os
 import re
 import shutil
 import sys
 import tempfile
-from dataclasses import asdict
 from pathlib import Path
 
 from glue_ray_magics.cluster.agent.site import Ending
@@ -18,7 +16,7 @@ from glue_ray_magics.cluster.folder_copies import remove_unchanged_copies
 from glue_ray_magics.cluster.nodes.node_folder import NodeFolder
 from glue_ray_magics.common.redact import redact
 from glue_ray_magics.common.session_log import SessionLog
-from glue_ray_magics.link.dashboard.wire import ENDING_MARK, Names
+from glue_ray_magics.link.dashboard.wire import LoggedEnding, Names
 
 _LONGEST_TEMPORARY_PATH = 50  # a socket's whole path has about 100 bytes
 _KEPT_LOG_CHARACTERS = 200_000
@@ -54,8 +52,8 @@ class JobFolders:
             self.work.rmdir()  # if it is empty
         with contextlib.suppress(OSError):
             log = SessionLog(self.private).read()[-_KEPT_LOG_CHARACTERS:]
-            mark = json.dumps(asdict(Ending(redact(ending.reason), ending.failed)))
-            sys.stdout.buffer.write(f"{log}{ENDING_MARK}{mark}\n".encode(errors="replace"))
+            last_line = LoggedEnding(redact(ending.reason), ending.failed).encode()
+            sys.stdout.buffer.write((log + last_line).encode(errors="replace"))
             sys.stdout.flush()
         for folder in (self.node.path, self.private):
             shutil.rmtree(folder, ignore_errors=True)

@@ -13,23 +13,56 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable
-from typing import Any
+from dataclasses import asdict, dataclass
+from typing import TypedDict
 
 from glue_ray_magics.cluster.nodes.other_nodes import bring_packages, other_nodes
-from glue_ray_magics.link.errors import SessionStartError, describe_error, rebuild_error
+from glue_ray_magics.common.wire_name import WireName
+from glue_ray_magics.link.errors import (
+    ErrorDescription,
+    SessionStartError,
+    describe_error,
+    rebuild_error,
+)
+from glue_ray_magics.link.frames import Json
 
 _NODE_WAIT_SECONDS = 10
 # A sliver of a CPU would keep a task that needs the whole node from ever running.
 _BUNDLE = {"memory": 2**20}
 
 
+@dataclass
+class Orders:
+    """The line that the agent writes to that process's standard input."""
+
+    prefix: str  # of the session's keys
+    runtime_env: Json
+    nodes: int  # how many to hold
+    steps: int  # of the recipe, for the other nodes to take
+
+
+class Event(WireName):
+    """The process answers with lines of JSON, each an `_EventLine` with one of these keys."""
+
+    STEP = "step"
+    READY = "notes"
+    FAILED = "error"
+
+
+class _EventLine(TypedDict, total=False):
+    """What comes with each `Event`."""
+
+    step: str
+    notes: list[str]
+    error: ErrorDescription
+
+
 class NodeReservation:
     """The agent's handle on that process."""
 
-    def __init__(self, prefix: str, runtime_env: dict[str, Any], nodes: int, steps: int) -> None:
-        self._events: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
+    def __init__(self, orders: Orders) -> None:
+        self._events: queue.SimpleQueue[_EventLine] = queue.SimpleQueue()
         events, events_end = os.pipe()
-        orders = {"prefix": prefix, "runtime_env": runtime_env, "nodes": nodes, "steps": steps}
         self._process = subprocess.Popen(
             [sys.executable, "-m", __name__, str(events_end)],
             env={k: v for k, v in os.environ.items() if k != "RAY_JOB_CONFIG_JSON_ENV_VAR"},
@@ -38,7 +71,7 @@ class NodeReservation:
         )
         os.close(events_end)
         assert self._process.stdin
-        self._process.stdin.write(json.dumps(orders).encode() + b"\n")
+        self._process.stdin.write(json.dumps(asdict(orders)).encode() + b"\n")
         self._process.stdin.flush()
         threading.Thread(target=self._listen, args=[events], daemon=True).start()
 
@@ -49,10 +82,10 @@ class NodeReservation:
                 event = self._events.get(timeout=0.2)
             except queue.Empty:
                 continue
-            if "error" in event:
+            if Event.FAILED in event:
                 raise rebuild_error(event["error"])
-            if "notes" in event:
-                return list(event["notes"])
+            if Event.READY in event:
+                return event["notes"]
             report(event["step"])
         raise SessionStartError("The session was stopped while it started.")
 
@@ -85,24 +118,24 @@ def _hold(nodes: int, report: Callable[[str], None]) -> list[str]:
 def main(events: int) -> None:
     import ray
 
-    def tell(**event: object) -> None:
+    def tell(event: _EventLine) -> None:
         os.write(events, json.dumps(event).encode() + b"\n")
 
     def report(step: str) -> None:
-        tell(step=step)
+        tell({"step": step})
 
     os.set_inheritable(events, False)
-    orders = json.loads(sys.stdin.readline())
+    orders = Orders(**json.loads(sys.stdin.readline()))
     try:
-        ray.init(runtime_env=orders["runtime_env"], log_to_driver=False, logging_level="error")
-        notes = _hold(orders["nodes"], report) if orders["nodes"] > 1 else []
-        if orders["steps"]:
-            notes += bring_packages(orders["prefix"], orders["steps"], report)
+        ray.init(runtime_env=orders.runtime_env, log_to_driver=False, logging_level="error")
+        notes = _hold(orders.nodes, report) if orders.nodes > 1 else []
+        if orders.steps:
+            notes += bring_packages(orders.prefix, orders.steps, report)
     except Exception as error:
-        tell(error=describe_error(error))
+        tell({"error": describe_error(error)})
         return
-    tell(notes=notes)
-    if orders["nodes"] > 1:
+    tell({"notes": notes})
+    if orders.nodes > 1:
         sys.stdin.read()  # until the agent is gone
 
 

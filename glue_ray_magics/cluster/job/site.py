@@ -19,15 +19,16 @@ from glue_ray_magics.cluster.environment import Environment
 from glue_ray_magics.cluster.environment.inventory import Inventory
 from glue_ray_magics.cluster.job.folders import JobFolders
 from glue_ray_magics.cluster.job.listener import DashboardListener
-from glue_ray_magics.cluster.job.node_reservation import NodeReservation
+from glue_ray_magics.cluster.job.node_reservation import NodeReservation, Orders
 from glue_ray_magics.cluster.nodes.node_folder import GCS_ADDRESS, PREFIX, STEPS_NEEDED
 from glue_ray_magics.cluster.nodes.ray_private import Store
 from glue_ray_magics.cluster.nodes.recipe import Recipe, RecipeStore, is_secret
 from glue_ray_magics.common.versions import version_of
-from glue_ray_magics.link.calls import Answer, Handler
+from glue_ray_magics.link.calls import Handler
 from glue_ray_magics.link.connection import Connection
 from glue_ray_magics.link.dashboard.wire import package_uri
 from glue_ray_magics.link.frames import Bytes
+from glue_ray_magics.link.session_calls import LAST_MESSAGE, PACKAGE_PART, PackagePartArguments
 from glue_ray_magics.link.spec import SessionInfo, SessionSpec
 
 _KERNEL_NEEDS = "ipykernel>=6.9"
@@ -39,8 +40,8 @@ class JobSite:
     def __init__(self, session_id: str, folders: JobFolders) -> None:
         self.folder = self.log_folder = folders.private
         self.calls: Mapping[str, Handler] = {
-            "package_part": self._store_part,
-            "farewell": lambda arguments, buffers: Answer(self.last_message()),
+            **PACKAGE_PART.answered_with_buffers_by(self._store_part),
+            **LAST_MESSAGE.answered_by(lambda given: self.last_message()),
         }
         self.ending: Ending | None = None
         self._session_id = session_id
@@ -60,7 +61,7 @@ class JobSite:
         variables = session_variables(spec)
         recipe = Recipe([_KERNEL_NEEDS, *spec.requirements], variables, spec.install_timeout * 60)
         environment = self._recipes.build(recipe, self._folders.node, report, cancelled)
-        self._folders.node.update(is_head=True)
+        self._folders.node.update({"is_head": True})
         self._notes += environment.notes
         _use_packages(environment)
 
@@ -71,7 +72,7 @@ class JobSite:
         nodes = spec.min_workers or 1
         if (wanted or nodes > 1) and not cancelled.is_set():
             self._reservation = NodeReservation(
-                self._folders.names.prefix, runtime_env, nodes, int(bool(wanted))
+                Orders(self._folders.names.prefix, runtime_env, nodes, steps=int(bool(wanted)))
             )
         kernel_variables = {
             **_inherited_variables(),
@@ -94,6 +95,9 @@ class JobSite:
         # A notebook that has gone may only be asleep, and Ray ends the job if the head fails.
         return None
 
+    def save_tags(self, tags: dict[str, str]) -> None:
+        """Ray has no way to change a job's metadata, so only `%status` shows later tags."""
+
     def last_message(self) -> list[str]:
         return self._folders.left_files()
 
@@ -105,9 +109,11 @@ class JobSite:
         self._folders.close(ending)
         self._listener.close()
 
-    def _store_part(self, arguments: dict[str, Any], buffers: Sequence[Bytes]) -> Answer:
-        self._recipes.put_part(arguments["digest"], arguments["number"], bytes(buffers[0]))
-        return Answer()
+    def _store_part(
+        self, given: PackagePartArguments, buffers: Sequence[Bytes]
+    ) -> tuple[None, Sequence[Bytes]]:
+        self._recipes.put_part(given["digest"], given["number"], bytes(buffers[0]))
+        return None, ()
 
     def _workers_env(self, variables: dict[str, str], steps: int) -> dict[str, Any]:
         public = {name: value for name, value in variables.items() if not is_secret(name, value)}

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib
-import json
 import os
 import platform
 import sys
@@ -29,8 +28,10 @@ from glue_ray_magics.cluster.kernel import (
 from glue_ray_magics.cluster.kernel.output.streams import CellStream
 from glue_ray_magics.cluster.kernel.session_kernel import SessionKernel
 from glue_ray_magics.cluster.kernel.transfers import transfer_service
+from glue_ray_magics.cluster.kernel_pipes import Connected, Interrupted, KernelOrders, encode_report
 from glue_ray_magics.common.session_log import SessionLog
 from glue_ray_magics.link.calls import KERNEL_SOCKET
+from glue_ray_magics.link.session_calls import USAGE
 from glue_ray_magics.link.spec import SessionSpec
 
 
@@ -40,27 +41,27 @@ def main(connection_file: str, folder: str, log_folder: str, working_dir: str, p
     os.set_inheritable(int(pipe), False)
     parent_watch.end_with(os.getppid())
 
-    def report(facts: dict[str, Any]) -> None:
-        os.write(int(pipe), json.dumps(facts).encode() + b"\n")
+    def report(news: Connected | Interrupted) -> None:
+        os.write(int(pipe), encode_report(news))
 
     app = _create_app(connection_file, Path(folder))
     kernel: SessionKernel = app.kernel
     # Imports come first: a user's file named like a library must not break the kernel.
     sys.path[:] = [entry for entry in sys.path if entry != os.getcwd()]
 
-    orders = json.load(sys.stdin)
-    os.environ.update(orders["variables"])
-    spec = SessionSpec(**orders["spec"])
+    orders = KernelOrders.decode(sys.stdin.read())
+    os.environ.update(orders.variables)
+    spec = orders.spec
     log = SessionLog(Path(log_folder))
     if not spec.framework_logs:
         chatter.divert_loggers(log.write)
         CellStream.chatter_log = log
     os.chdir(working_dir)
-    kernel.watch_cluster(spec, log, on_interrupt=lambda: report({"interrupted": True}))
+    kernel.watch_cluster(spec, log, on_interrupt=lambda: report(Interrupted()))
     ray_connection.connect()
     _equip(kernel, spec, Path(folder))
     versions = {"Ray": ray.__version__, "Python": platform.python_version()}
-    report({"versions": versions, "nodes": usage.live_nodes()})
+    report(Connected(versions, usage.live_nodes()))
     app.start()
     # Left to its exit hook, Ray would first sleep for half a second.
     ray.shutdown()
@@ -103,7 +104,8 @@ def _equip(kernel: SessionKernel, spec: SessionSpec, folder: Path) -> None:
     if spec.keras_version == 3:
         keras_notice.install()
     service.serve(
-        folder / KERNEL_SOCKET, {"usage": usage.answer, **transfer_service.handlers(shell)}
+        folder / KERNEL_SOCKET,
+        {**USAGE.answered_by(lambda given: usage.measure()), **transfer_service.handlers(shell)},
     )
     if hook := os.environ.pop("GLUE_RAY_KERNEL_HOOK", None):
         module, _, function = hook.partition(":")

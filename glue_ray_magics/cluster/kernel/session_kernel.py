@@ -19,6 +19,7 @@ from glue_ray_magics.cluster.kernel.ray_work import RayWork
 from glue_ray_magics.cluster.kernel.waits import WaitWatcher
 from glue_ray_magics.common.session_log import SessionLog
 from glue_ray_magics.link.errors import error_content, error_lines
+from glue_ray_magics.link.messages import Mark
 from glue_ray_magics.link.spec import SessionSpec
 
 
@@ -80,7 +81,7 @@ class SessionKernel(IPythonKernel):
         shell = self.shell
         assert shell is not None
         request = self.get_parent("shell")
-        count = request["metadata"].get("execution_count")
+        count = request["metadata"].get(Mark.EXECUTION_COUNT)
         if count is not None:
             _align_history(shell, count)
         self._work.begin_cell()

@@ -11,7 +11,7 @@ import stat
 import sysconfig
 import tempfile
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
 # In the workers' runtime environment, which Ray logs and shows: nothing secret may go there.
 PREFIX = "GLUE_RAY_SESSION_PREFIX"
@@ -19,17 +19,20 @@ GCS_ADDRESS = "GLUE_RAY_SESSION_GCS"
 STEPS_NEEDED = "GLUE_RAY_SESSION_STEPS"  # how many of the recipe's steps a worker waits for
 
 
-class NodeFolder:
-    """Its status is an object with these keys, all optional:
+class NodeStatus(TypedDict, total=False):
+    """The file by which whoever installs packages on a node tells its workers how far that is."""
 
-    steps      how many of the recipe's steps have been tried here
-    error      why the last of them failed
-    doing      the installer's progress
-    paths      folders for the front of sys.path
-    base       the sys.prefix that they were built over
-    variables  for workers' environments
-    is_head    the session kernel's own environment is here, so there is nothing to wait for
-    """
+    steps: int  # how many of the recipe's steps have been tried here
+    error: str | None  # why the last of them failed
+    doing: str | None  # the installer's progress
+    paths: list[str]  # folders for the front of sys.path
+    base: str  # the sys.prefix that they were built over
+    variables: dict[str, str]  # for workers' environments
+    is_head: bool  # the session kernel's own environment is here, so there is nothing to wait for
+
+
+class NodeFolder:
+    """The folder's paths and its status. The agent, the node's installer and workers all use it."""
 
     def __init__(self, prefix: str) -> None:
         self.path = Path(tempfile.gettempdir(), f"{prefix}{os.getuid()}")
@@ -50,13 +53,14 @@ class NodeFolder:
         # Python remembers a folder that is missing, and would not see a later `%pip install`.
         os.makedirs(self.layer_site, exist_ok=True)
 
-    def status(self) -> dict[str, Any]:
+    def status(self) -> NodeStatus:
         try:
-            return dict(json.loads(self._status.read_bytes()))
+            status: NodeStatus = json.loads(self._status.read_bytes())
         except FileNotFoundError:
             return {}
+        return status
 
-    def update(self, **changes: object) -> None:
+    def update(self, changes: NodeStatus) -> None:
         """Only one thread on a node writes: the agent's on the head, elsewhere the installer's."""
         draft = self._status.with_suffix(".new")
         draft.write_text(json.dumps({**self.status(), **changes}))

@@ -14,11 +14,10 @@ import subprocess
 import sys
 import threading
 import time
-from typing import Any
 
 from glue_ray_magics.cluster.nodes.node_folder import NodeFolder
 from glue_ray_magics.cluster.nodes.ray_private import Store
-from glue_ray_magics.cluster.nodes.recipe import Recipe, RecipeStore
+from glue_ray_magics.cluster.nodes.recipe import PipInstall, Recipe, RecipeStore
 from glue_ray_magics.common.redact import redact
 from glue_ray_magics.link.dashboard.wire import Names
 from glue_ray_magics.link.errors import PackageError
@@ -74,7 +73,7 @@ class NodeInstaller:
             error = None
             try:
                 if step == 0:
-                    self._folder.update(variables=recipe.secrets)
+                    self._folder.update({"variables": recipe.secrets})
                     self._recipes.build(recipe, self._folder, self._report, self._ended)
                 else:
                     self._install(recipe, recipe.installs[step - 1])
@@ -82,12 +81,12 @@ class NodeInstaller:
                 error = redact(str(failure))
             if self._ended.is_set():
                 return
-            self._folder.update(steps=step + 1, error=error, doing=None)
+            self._folder.update({"steps": step + 1, "error": error, "doing": None})
 
     def _report(self, doing: str) -> None:
-        self._folder.update(doing=doing)
+        self._folder.update({"doing": doing})
 
-    def _install(self, recipe: Recipe, install: dict[str, Any]) -> None:
+    def _install(self, recipe: Recipe, install: PipInstall) -> None:
         arguments = self._recipes.with_local_files(install["arguments"], self._folder)
         activation = self._folder.status()["variables"]
         self._pip = subprocess.Popen(

@@ -3,11 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import TypedDict, TypeVar
 
 from glue_ray_magics.cluster.nodes.node_folder import STEPS_NEEDED
 from glue_ray_magics.cluster.nodes.worker_start import wait_for_steps
 from glue_ray_magics.link.errors import PackageError
+
+T = TypeVar("T")
+
+
+class NodeProgress(TypedDict):
+    """What a task on a node answers to `bring_packages`."""
+
+    done: bool
+    error: str | None
+    doing: str | None
 
 
 def other_nodes() -> dict[str, str]:
@@ -23,8 +33,8 @@ def other_nodes() -> dict[str, str]:
 
 
 def ask_nodes(
-    nodes: Iterable[str], seconds: float, function: Callable[..., Any], *arguments: object
-) -> dict[str, Any]:
+    nodes: Iterable[str], seconds: float, function: Callable[..., T], *arguments: object
+) -> dict[str, T]:
     """Run a function on each node, however busy. A node that fails or is late is left out."""
     import ray
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
@@ -73,7 +83,8 @@ def bring_packages(prefix: str, steps: int, report: Callable[[str], None]) -> li
     return notes
 
 
-def _progress(prefix: str, steps: int) -> dict[str, Any]:
+def _progress(prefix: str, steps: int) -> NodeProgress:
     status = wait_for_steps(prefix, steps, seconds=3)
     done = status.get("is_head") or status.get("steps", 0) >= steps
-    return {"done": done, "error": done and status.get("error"), "doing": status.get("doing")}
+    error = status.get("error") if done else None
+    return {"done": done, "error": error, "doing": status.get("doing")}

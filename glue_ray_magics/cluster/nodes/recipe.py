@@ -11,10 +11,10 @@ import sys
 import threading
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import TypedDict
 
 from glue_ray_magics.cluster.environment import Environment, build_environment
-from glue_ray_magics.cluster.nodes.node_folder import NodeFolder
+from glue_ray_magics.cluster.nodes.node_folder import NodeFolder, NodeStatus
 from glue_ray_magics.cluster.nodes.ray_private import Store
 from glue_ray_magics.common.redact import redact_value
 from glue_ray_magics.link.dashboard.wire import Names
@@ -25,6 +25,13 @@ def is_secret(name: str, value: str) -> bool:
     return redact_value(name, value) != value
 
 
+class PipInstall(TypedDict):
+    """A `%pip install` that the session kernel has run, for each other node to repeat."""
+
+    arguments: list[str]
+    variables: dict[str, str]
+
+
 @dataclass
 class Recipe:
     """Its first step builds the environment; each later one repeats a `%pip install`."""
@@ -32,7 +39,7 @@ class Recipe:
     requirements: list[str]
     variables: dict[str, str]
     seconds: float
-    installs: list[dict[str, Any]] = field(default_factory=list)  # {arguments, variables}
+    installs: list[PipInstall] = field(default_factory=list)
 
     @property
     def steps(self) -> int:
@@ -82,9 +89,11 @@ class RecipeStore:
             timeout=recipe.seconds,
         )
         folder.update(
-            paths=[str(path) for path in environment.site_paths],
-            base=sys.prefix,
-            variables={**recipe.secrets, **environment.variables},
+            NodeStatus(
+                paths=[str(path) for path in environment.site_paths],
+                base=sys.prefix,
+                variables={**recipe.secrets, **environment.variables},
+            )
         )
         return environment
 

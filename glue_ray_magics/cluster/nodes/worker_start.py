@@ -15,9 +15,14 @@ import os
 import site
 import sys
 import time
-from typing import Any
 
-from glue_ray_magics.cluster.nodes.node_folder import GCS_ADDRESS, PREFIX, STEPS_NEEDED, NodeFolder
+from glue_ray_magics.cluster.nodes.node_folder import (
+    GCS_ADDRESS,
+    PREFIX,
+    STEPS_NEEDED,
+    NodeFolder,
+    NodeStatus,
+)
 
 _INSTALLER_STARTS = 3
 
@@ -28,7 +33,7 @@ def start(hook_file: str) -> None:
     _run_hidden_hook(os.path.dirname(hook_file))
 
 
-def wait_for_steps(prefix: str, steps: int, seconds: float = float("inf")) -> dict[str, Any]:
+def wait_for_steps(prefix: str, steps: int, seconds: float = float("inf")) -> NodeStatus:
     """This node's status, once it has tried that many steps of the recipe or the time is up."""
     folder = NodeFolder(prefix)
     folder.create()

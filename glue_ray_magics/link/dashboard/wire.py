@@ -97,6 +97,26 @@ class Handshake:
         return handshake
 
 
+@dataclass(frozen=True)
+class LoggedEnding:
+    """The last line of a job's log, where a notebook learns why an agent that is gone ended."""
+
+    reason: str
+    failed: bool
+
+    def encode(self) -> str:
+        return f"{ENDING_MARK}{json.dumps(vars(self))}\n"
+
+    @classmethod
+    def find(cls, log: str) -> LoggedEnding | None:
+        _, mark, rest = log.rpartition(ENDING_MARK)
+        try:
+            body = json.loads(rest.partition("\n")[0] if mark else "")
+            return cls(str(body["reason"]), bool(body["failed"]))
+        except (ValueError, TypeError, KeyError):
+            return None
+
+
 def encode_line(number: int, record: bytes) -> bytes:
     """In a list, an empty record stands for one that has its own file."""
     line = b"@%d %s.\n" % (number, binascii.b2a_base64(record, newline=False))

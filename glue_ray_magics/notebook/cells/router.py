@@ -18,6 +18,7 @@ from IPython.utils.capture import capture_output
 
 from glue_ray_magics.common.redact import redact
 from glue_ray_magics.link.errors import GlueRayError, SessionLostError, error_content
+from glue_ray_magics.link.messages import Mark
 from glue_ray_magics.notebook.cells.cell_reader import Code, MagicCall, Part, Where, read_cell
 from glue_ray_magics.notebook.controller import Controller
 from glue_ray_magics.notebook.kernel_hooks import KernelHooks, settled
@@ -163,10 +164,10 @@ class Router:
         content = {**request["content"], "code": source, "stop_on_error": False}
         if not last:
             content["user_expressions"] = {}
-        count = {"execution_count": cell.count} if cell.is_users else {}
+        count = {Mark.EXECUTION_COUNT.value: cell.count} if cell.is_users else {}
         answer = session.request(self._relay.outgoing(request, content, **count))
         assert answer
-        if answer.metadata.get("kernel_restarted"):
+        if answer.metadata.get(Mark.KERNEL_RESTARTED):
             self._controller.on_kernel_restart(session)
         reply = answer.content()
         if any(each.get("source") == "ask_exit" for each in reply.get("payload", [])):

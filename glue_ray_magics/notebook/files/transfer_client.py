@@ -7,8 +7,8 @@ import queue
 import threading
 import uuid
 from collections.abc import Callable
-from typing import Any
 
+from glue_ray_magics.link import transfer_calls as calls
 from glue_ray_magics.link.calls import Caller
 from glue_ray_magics.link.errors import GlueRayError, TransferError
 from glue_ray_magics.transfer.chunks import Sink, Source
@@ -19,11 +19,14 @@ _CLOSE_SECONDS = 2.0
 
 
 class Transfer:
-    """Leaving the `with` block, in any way, frees what the session holds for it."""
+    """Leaving the `with` block, in any way, frees what the session holds for it.
+
+    The block first makes one of the opening calls of link/transfer_calls.py, with `id`.
+    """
 
     def __init__(self, caller: Caller) -> None:
         self._caller = caller
-        self._id = uuid.uuid4().hex
+        self.id = uuid.uuid4().hex
         self._is_over = False
 
     def __enter__(self) -> Transfer:
@@ -37,32 +40,30 @@ class Transfer:
         closing.start()
         closing.join(_CLOSE_SECONDS)
 
-    def open(self, method: str, **arguments: Any) -> Any:
-        return self._caller.call(method, {"id": self._id, **arguments}).value
-
-    def send(self, source: Source, advance: Callable[[int], None]) -> Any:
-        """Send every chunk, have the session put them to use, and return what it says to that."""
+    def send(self, source: Source, advance: Callable[[int], None]) -> list[str]:
+        """Send every chunk, have the session put them to use, and return its notices."""
 
         def put(chunk: int) -> bool:
             data, checksum = source.read(chunk)
-            arguments = {"id": self._id, "chunk": chunk, "checksum": checksum}
-            return bool(self._caller.call("transfer.put", arguments, [data]).value)
+            arguments = calls.PutChunkArguments(id=self.id, chunk=chunk, checksum=checksum)
+            return calls.PUT_CHUNK.ask_with_buffers(self._caller, arguments, [data])[0]
 
         _move_chunks(source, put, advance)
-        result = self._caller.call("transfer.commit", {"id": self._id}).value
+        notices = calls.COMMIT.ask(self._caller, {"id": self.id})
         self._is_over = True
-        return result
+        return notices or []
 
     def receive(self, sink: Sink, advance: Callable[[int], None]) -> None:
         def get(chunk: int) -> bool:
-            answer = self._caller.call("transfer.get", {"id": self._id, "chunk": chunk})
-            return sink.write(chunk, answer.buffers[0], answer.value)
+            arguments = calls.GetChunkArguments(id=self.id, chunk=chunk)
+            checksum, buffers = calls.GET_CHUNK.ask_with_buffers(self._caller, arguments)
+            return sink.write(chunk, buffers[0], checksum)
 
         _move_chunks(sink, get, advance)
 
     def _close(self) -> None:
         with contextlib.suppress(GlueRayError):
-            self._caller.call("transfer.close", {"id": self._id})
+            calls.CLOSE.ask(self._caller, {"id": self.id})
 
 
 def _move_chunks(

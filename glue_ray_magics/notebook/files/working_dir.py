@@ -9,8 +9,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from glue_ray_magics.link import transfer_calls as calls
 from glue_ray_magics.link.calls import Caller
 from glue_ray_magics.link.errors import TransferError
+from glue_ray_magics.link.transfer_calls import Area
 
 if TYPE_CHECKING:
     from glue_ray_magics.notebook.files.file_sets import File, FileSet, FileSources
@@ -27,9 +29,9 @@ class SessionFiles:
         self._caller = caller
         self._is_local = is_local
         # What the session has, for each area that is in use.
-        self._sent: dict[str, FileSet] = {}
+        self._sent: dict[Area, FileSet] = {}
         self._in_place: str | None = None
-        self._digests: dict[str, dict[File, str]] = {}
+        self._digests: dict[Area, dict[File, str]] = {}
 
     def before_cell(self) -> list[str]:
         """Send what has changed, and return notices. After an error the next call tries again."""
@@ -41,9 +43,9 @@ class SessionFiles:
 
         with _named_by("%extra_py_files or --s3-py-modules"):
             files = self._sources.modules(modules) if modules else None
-        notices = self._send("modules", files)
+        notices = self._send(Area.MODULES, files)
 
-        is_first = "working_dir" not in self._sent
+        is_first = Area.WORKING_DIR not in self._sent
         with _named_by("%working_dir" if folder else "--working-dir"):
             if not folder:
                 files = self._sources.working_folder(archive) if archive else None
@@ -54,7 +56,7 @@ class SessionFiles:
         if folder and self._is_local:
             notices += self._use_in_place(folder, files or {})
         else:
-            notices += self._send("working_dir", files)
+            notices += self._send(Area.WORKING_DIR, files)
         if is_first and archive and folder:
             notices.append(f"--working-dir has no effect, because %working_dir names {folder}.")
         elif is_first and archive and self._is_local:
@@ -74,17 +76,18 @@ class SessionFiles:
         from glue_ray_magics.notebook.files.transfer_client import Transfer
         from glue_ray_magics.transfer.chunks import Source
 
-        before = self._sent["working_dir"] if folder == self._in_place else None
+        before = self._sent[Area.WORKING_DIR] if folder == self._in_place else None
         if modules == before:
             return []
         changed = [name for name, file in (before or {}).items() if modules.get(name) != file]
         with Transfer(self._caller) as transfer:
-            transfer.open("folders.update", in_place=folder, changed=changed)
-            notices: list[str] = transfer.send(Source([]), lambda size: None)
-        self._in_place, self._sent["working_dir"] = folder, modules
+            asked = calls.InPlaceArguments(id=transfer.id, in_place=folder, changed=changed)
+            calls.UPDATE_FOLDER.ask(self._caller, asked)
+            notices = transfer.send(Source([]), lambda size: None)
+        self._in_place, self._sent[Area.WORKING_DIR] = folder, modules
         return notices
 
-    def _send(self, area: str, files: FileSet | None) -> list[str]:
+    def _send(self, area: Area, files: FileSet | None) -> list[str]:
         """None gives the area up."""
         from glue_ray_magics.notebook.files.transfer_client import Transfer
         from glue_ray_magics.notebook.files.transfer_progress import Progress
@@ -97,19 +100,21 @@ class SessionFiles:
         known = self._digests.get(area, {})
         known = self._digests[area] = {f: known.get(f) or f.digest() for f in wanted.values()}
         digests = {name: known[file] for name, file in wanted.items()}
-        place = {"area": area, "is_local": self._is_local}
-        lacking = self._caller.call("folders.compare", {**place, "digests": digests}).value
+        compared = calls.CompareArguments(area=area, is_local=self._is_local, digests=digests)
+        lacking = calls.COMPARE_FOLDER.ask(self._caller, compared)
         entries = [Entry("", 0, stat.S_IFDIR, 0), *(wanted[name].entry(name) for name in lacking)]
         source = Source([wanted[name].readable() for name in lacking])
         with Transfer(self._caller) as transfer, Progress("Sending files", source.size) as progress:
-            transfer.open(
-                "folders.update",
-                **place,
+            asked = calls.CopyArguments(
+                id=transfer.id,
+                area=area,
+                is_local=self._is_local,
                 digests=None if files is None else digests,
                 entries=entries,
             )
-            notices: list[str] = transfer.send(source, progress.advance)
-        if area == "working_dir":
+            calls.UPDATE_FOLDER.ask(self._caller, asked)
+            notices = transfer.send(source, progress.advance)
+        if area is Area.WORKING_DIR:
             self._in_place = None
         if files is None:
             del self._sent[area]

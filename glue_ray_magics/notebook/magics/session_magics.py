@@ -8,6 +8,7 @@ from IPython.display import display
 
 from glue_ray_magics.backends import backend_for
 from glue_ray_magics.link.errors import NoSessionError, NotSupportedError, SettingError
+from glue_ray_magics.link.session_calls import LOGS, STATUS
 from glue_ray_magics.notebook.cells.cell_reader import expand
 from glue_ray_magics.notebook.cells.router import RemoteFailure
 from glue_ray_magics.notebook.controller import Controller
@@ -40,9 +41,7 @@ class SessionMagics:
     def status(self, argument: str) -> None:
         """Show the session's state, nodes, resources, versions and time left."""
         if session := self._session_or_say_why_not():
-            display(
-                status_card(session.channel.info, session.channel.call("status").value), raw=True
-            )
+            display(status_card(session.channel.info, STATUS.ask(session.channel, {})), raw=True)
 
     def session_id(self, argument: str) -> None:
         """Show the session's id."""
@@ -93,7 +92,7 @@ class SessionMagics:
     def _logs(self) -> str:
         session = self._controller.running()
         if session and session.channel.has_agent:
-            return str(session.channel.call("logs").value)
+            return LOGS.ask(session.channel, {})
         assert self._controller.previous
         backend, session_id = self._controller.previous
         return backend.logs(session_id)

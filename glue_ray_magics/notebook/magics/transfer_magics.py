@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from glue_ray_magics.common.redact import redact
+from glue_ray_magics.link import transfer_calls as calls
 from glue_ray_magics.link.calls import Caller
 from glue_ray_magics.link.errors import SettingError
 from glue_ray_magics.notebook.cells.cell_reader import split_arguments
@@ -54,11 +55,11 @@ def _push(host: Host, names: list[str]) -> None:
 
     require_names(host.namespace, names, _HERE)  # before a session is started for nothing
     caller = host.caller()
-    theirs = caller.call("transfer.versions").value
+    theirs = calls.VERSIONS.ask(caller, {})
     offer, source = offer_values(host.namespace, names, theirs, _HERE)
     shown = ", ".join(names)
     with Transfer(caller) as transfer, Progress(f"Pushing {shown}", source.size) as progress:
-        transfer.open("transfer.push", offer=offer)
+        calls.PUSH.ask(caller, {"id": transfer.id, "offer": offer})
         transfer.send(source, progress.advance)
         progress.finish(f"Pushed {shown} ({format_size(source.size)}).")
 
@@ -68,8 +69,10 @@ def _pull(host: Host, names: list[str]) -> None:
     from glue_ray_magics.transfer.values import ValueReceiver
 
     shown = ", ".join(names)
-    with Transfer(host.caller()) as transfer:
-        offer = transfer.open("transfer.pull", names=names, versions=library_versions())
+    caller = host.caller()
+    with Transfer(caller) as transfer:
+        asked = calls.PullArguments(id=transfer.id, names=names, versions=library_versions())
+        offer = calls.PULL.ask(caller, asked)
         receiver = ValueReceiver({**offer, "names": names}, host.namespace)
         size = receiver.sink.size
         try:
@@ -87,11 +90,12 @@ def _upload(host: Host, path: str, destination: str) -> None:
     top = Path(path).expanduser()
     offer, source = offer_tree(top, "on this machine")
     name = os.path.basename(os.path.abspath(top))
-    with (
-        Transfer(host.caller()) as transfer,
-        Progress(f"Uploading {path}", source.size) as progress,
-    ):
-        answer = transfer.open("transfer.upload", offer=offer, name=name, destination=destination)
+    caller = host.caller()
+    with Transfer(caller) as transfer, Progress(f"Uploading {path}", source.size) as progress:
+        asked = calls.UploadArguments(
+            id=transfer.id, offer=offer, name=name, destination=destination
+        )
+        answer = calls.UPLOAD.ask(caller, asked)
         if answer["is_there"]:
             progress.finish(f"The session already sees this very {answer['path']}.")
             return
@@ -102,8 +106,9 @@ def _upload(host: Host, path: str, destination: str) -> None:
 def _download(host: Host, path: str, destination: str) -> None:
     from glue_ray_magics.transfer.file_trees import TreeReceiver, choose_destination, is_already_at
 
-    with Transfer(host.caller()) as transfer:
-        offer = transfer.open("transfer.download", path=path)
+    caller = host.caller()
+    with Transfer(caller) as transfer:
+        offer = calls.DOWNLOAD.ask(caller, {"id": transfer.id, "path": path})
         # Named after what the user typed, and never by the session.
         target = choose_destination(offer, os.path.basename(os.path.normpath(path)), destination)
         if is_already_at(offer, target):
@@ -119,7 +124,7 @@ def _download(host: Host, path: str, destination: str) -> None:
             receiver.discard()
 
 
-def _contents(offer: dict[str, Any]) -> str:
+def _contents(offer: calls.TreeOffer) -> str:
     from glue_ray_magics.transfer.file_trees import Entry
 
     entries = [Entry(*entry) for entry in offer["entries"]]

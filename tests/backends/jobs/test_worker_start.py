@@ -28,7 +28,7 @@ def folder(tmp_path, monkeypatch):
     folder = NodeFolder("prefix-")
     folder.create()
     Path(folder.layer_site, "pytest.py").write_text("OURS = True")
-    folder.update(is_head=True, paths=[folder.layer_site], variables={"KEY": "secret"})
+    folder.update({"is_head": True, "paths": [folder.layer_site], "variables": {"KEY": "secret"}})
     zipfile.ZipFile(io.BytesIO(source_archive())).extractall(tmp_path / "source")
     (tmp_path / "image").mkdir()
     (tmp_path / "image/sitecustomize.py").write_text("import sys; sys.image = True")
@@ -57,7 +57,7 @@ def test_other_processes_get_only_the_images_hook(folder, tmp_path):
 
 
 def test_a_task_with_an_environment_of_its_own_keeps_that_first(folder, tmp_path):
-    folder.update(base="/another/python")
+    folder.update({"base": "/another/python"})
     assert look(tmp_path, "default_worker.py", **{PREFIX: "prefix-"})[0] is False
 
 

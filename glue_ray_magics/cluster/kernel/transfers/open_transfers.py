@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Generic, Protocol, TypeVar
 
 from glue_ray_magics.link.errors import TransferError
 from glue_ray_magics.transfer.chunks import Sink, Source
@@ -16,18 +16,21 @@ from glue_ray_magics.transfer.chunks import Sink, Source
 ABANDONED_SECONDS = 600.0
 _REMEMBERED = 200
 
+R = TypeVar("R")
+
 
 class Receiver(Protocol):
     sink: Sink
 
-    def commit(self) -> Any: ...
+    def commit(self) -> list[str] | None:
+        """Put the bytes to use, and return any notices for the user."""
 
     def discard(self) -> None: ...
 
 
 @dataclass
-class Opening:
-    answer: Any
+class Opening(Generic[R]):
+    answer: R
     source: Source | None = None
     receiver: Receiver | None = None
 
@@ -35,10 +38,10 @@ class Opening:
 @dataclass
 class _Transfer:
     lock: threading.Lock = field(default_factory=threading.Lock)
-    opening: Opening | None = None
+    opening: Opening[Any] | None = None
     is_closed: bool = False
     is_committed: bool = False
-    result: Any = None
+    result: list[str] | None = None
     failure: str | None = None
     last_call: float = field(default_factory=time.monotonic)
 
@@ -49,12 +52,13 @@ class OpenTransfers:
         self._transfers: dict[str, _Transfer] = {}
         self._timer: threading.Timer | None = None
 
-    def open(self, name: str, begin: Callable[[], Opening]) -> Any:
+    def open(self, name: str, begin: Callable[[], Opening[R]]) -> R:
         with self._held(name) as transfer:
             if transfer.opening is None and not transfer.is_closed:
                 transfer.opening = begin()
                 self._watch()
-            return _opening_of(transfer).answer
+            answer: R = _opening_of(transfer).answer
+            return answer
 
     def source(self, name: str) -> Source:
         source = _opening_of(self._find(name)).source
@@ -66,7 +70,7 @@ class OpenTransfers:
         assert receiver is not None
         return receiver.sink
 
-    def commit(self, name: str) -> Any:
+    def commit(self, name: str) -> list[str] | None:
         with self._held(name) as transfer:
             if not transfer.is_committed:
                 receiver = _opening_of(transfer).receiver
@@ -125,7 +129,7 @@ class OpenTransfers:
         self._watch()
 
 
-def _opening_of(transfer: _Transfer) -> Opening:
+def _opening_of(transfer: _Transfer) -> Opening[Any]:
     opening = transfer.opening
     if opening is None:
         raise TransferError(

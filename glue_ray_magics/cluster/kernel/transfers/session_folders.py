@@ -1,7 +1,6 @@
 """The session's end of `%working_dir` and `%extra_py_files`: see notebook/files/working_dir.py.
 
-There are two areas. "working_dir" is where cells and workers run, and "modules" is only imported
-from. Workers get a change through their runtime env, which makes Ray start new ones.
+Workers get a change through their runtime env, which makes Ray start new ones.
 """
 
 from __future__ import annotations
@@ -25,6 +24,13 @@ from glue_ray_magics.cluster.kernel.transfers.open_transfers import Opening
 from glue_ray_magics.cluster.kernel.transfers.ray_packages import RayPackages
 from glue_ray_magics.cluster.variable_names import WORKING_DIR
 from glue_ray_magics.link.errors import TransferError
+from glue_ray_magics.link.transfer_calls import (
+    Area,
+    CompareArguments,
+    CopyArguments,
+    InPlaceArguments,
+    Opened,
+)
 from glue_ray_magics.transfer.chunks import Sink
 from glue_ray_magics.transfer.file_trees import TreeReceiver, file_errors
 
@@ -59,14 +65,14 @@ class SessionFolders:
     def __init__(self, home: Path, namespace: dict[str, Any]) -> None:
         self._home = home
         self._namespace = namespace
-        self._in_use: dict[str, Path] = {}
-        self._packages = {"working_dir": RayPackages(), "modules": RayPackages()}
+        self._in_use: dict[Area, Path] = {}
+        self._packages = {area: RayPackages() for area in Area}
 
-    def compare(self, given: dict[str, Any]) -> list[str]:
+    def compare(self, given: CompareArguments) -> list[str]:
         """Which of these files must be sent."""
         return self._copies(given).lacking(given["digests"])
 
-    def open_update(self, given: dict[str, Any]) -> Opening:
+    def open_update(self, given: CopyArguments | InPlaceArguments) -> Opening[Opened]:
         if "in_place" in given:
             use = functools.partial(self._use_in_place, Path(given["in_place"]), given["changed"])
             return Opening({}, receiver=_Update(None, lambda: None, use))
@@ -88,9 +94,9 @@ class SessionFolders:
         update = _Update(files, lambda: copies.remove({*gone} & {*copies.digests}), finish)
         return Opening({}, receiver=update)
 
-    def _copies(self, given: dict[str, Any]) -> FolderCopies:
+    def _copies(self, given: CompareArguments | CopyArguments) -> FolderCopies:
         # On this machine the session's own folder is the notebook's, which must stay as it is.
-        if given["area"] == "working_dir" and not given["is_local"]:
+        if given["area"] == Area.WORKING_DIR and not given["is_local"]:
             return FolderCopies(self._home)
         return FolderCopies(self._private / given["area"])
 
@@ -104,33 +110,35 @@ class SessionFolders:
 
     def _use_in_place(self, folder: Path, changed: list[str]) -> list[str]:
         folder = folder.resolve()
-        notices = self._use("working_dir", folder, changed)
+        notices = self._use(Area.WORKING_DIR, folder, changed)
         _tell_workers(lambda: _shared_folder(folder))
         return notices
 
     def _use_copies(
-        self, given: dict[str, Any], copies: FolderCopies, changed: list[str]
+        self, given: CopyArguments, copies: FolderCopies, changed: list[str]
     ) -> list[str]:
-        area = given["area"]
+        area = Area(given["area"])
         folder = None if given["digests"] is None else copies.folder
         notices = self._use(area, folder, changed)
         # A notebook is saved every few minutes, and each new package means new workers.
         names = [name for name in copies.digests if not name.endswith(".ipynb")]
 
         def changes() -> dict[str, Any]:
-            if area == "working_dir" and given["is_local"]:
+            if area is Area.WORKING_DIR and given["is_local"]:
                 return _shared_folder(folder)
             uri = self._packages[area].publish(copies.folder, names) if names else None
-            return {"working_dir": uri} if area == "working_dir" else {"py_modules": uri and [uri]}
+            if area is Area.WORKING_DIR:
+                return {"working_dir": uri}
+            return {"py_modules": uri and [uri]}
 
         _tell_workers(changes)
         return notices
 
-    def _use(self, area: str, folder: Path | None, changed: Collection[str]) -> list[str]:
+    def _use(self, area: Area, folder: Path | None, changed: Collection[str]) -> list[str]:
         notices = []
         earlier = self._in_use.get(area)
         if folder != earlier:
-            if area == "working_dir":
+            if area is Area.WORKING_DIR:
                 os.chdir(folder or self._home)
             if earlier:
                 notices += self._leave(area, earlier)
@@ -152,7 +160,7 @@ class SessionFolders:
             )
         return notices
 
-    def _leave(self, area: str, folder: Path) -> list[str]:
+    def _leave(self, area: Area, folder: Path) -> list[str]:
         del self._in_use[area]
         if str(folder) in sys.path:
             sys.path.remove(str(folder))

@@ -1,7 +1,6 @@
 """The session kernel's end of `%push`, `%pull`, `%upload`, `%download` and `%working_dir`.
 
-To the session:    an opening call, "transfer.put" for each chunk, "transfer.commit"
-From the session:  an opening call, "transfer.get" for each chunk, "transfer.close"
+The calls are listed in link/transfer_calls.py.
 """
 
 from __future__ import annotations
@@ -11,10 +10,12 @@ import functools
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, TypeVar
 
 from glue_ray_magics.cluster.kernel.transfers.open_transfers import Opening, OpenTransfers
-from glue_ray_magics.link.calls import Answer, Handler
+from glue_ray_magics.common.versions import library_versions
+from glue_ray_magics.link import transfer_calls as calls
+from glue_ray_magics.link.calls import Call, Handlers
 from glue_ray_magics.link.frames import Bytes
 
 if TYPE_CHECKING:
@@ -22,11 +23,12 @@ if TYPE_CHECKING:
 
     from glue_ray_magics.cluster.kernel.transfers.session_folders import SessionFolders
 
-Arguments = dict[str, Any]
+A = TypeVar("A", bound=calls.TransferId)
+R = TypeVar("R")
 _HERE = "on the session"
 
 
-def handlers(shell: InteractiveShell) -> dict[str, Handler]:
+def handlers(shell: InteractiveShell) -> Handlers:
     return _Service(shell).handlers()
 
 
@@ -37,19 +39,20 @@ class _Service:
         self._transfers = OpenTransfers()
         atexit.register(self._transfers.close_all)
 
-    def handlers(self) -> dict[str, Handler]:
+    def handlers(self) -> Handlers:
+        transfers = self._transfers
         return {
-            "transfer.versions": _plain(self._versions),
-            "transfer.push": self._opening(self._push),
-            "transfer.pull": self._opening(self._pull),
-            "transfer.upload": self._opening(self._upload),
-            "transfer.download": self._opening(self._download),
-            "transfer.put": self._put,
-            "transfer.get": self._get,
-            "transfer.commit": _plain(lambda given: self._transfers.commit(given["id"])),
-            "transfer.close": _plain(lambda given: self._transfers.close(given["id"])),
-            "folders.compare": _plain(lambda given: self._folders.compare(given)),
-            "folders.update": self._opening(lambda given: self._folders.open_update(given)),
+            **calls.VERSIONS.answered_by(lambda given: library_versions()),
+            **self._opens(calls.PUSH, self._push),
+            **self._opens(calls.PULL, self._pull),
+            **self._opens(calls.UPLOAD, self._upload),
+            **self._opens(calls.DOWNLOAD, self._download),
+            **calls.PUT_CHUNK.answered_with_buffers_by(self._put),
+            **calls.GET_CHUNK.answered_with_buffers_by(self._get),
+            **calls.COMMIT.answered_by(lambda given: transfers.commit(given["id"])),
+            **calls.CLOSE.answered_by(lambda given: transfers.close(given["id"])),
+            **calls.COMPARE_FOLDER.answered_by(lambda given: self._folders.compare(given)),
+            **self._opens(calls.UPDATE_FOLDER, lambda given: self._folders.open_update(given)),
         }
 
     @functools.cached_property
@@ -58,26 +61,23 @@ class _Service:
 
         return SessionFolders(self._home, self._shell.user_ns)
 
-    def _opening(self, begin: Callable[[Arguments], Opening]) -> Handler:
-        return _plain(lambda given: self._transfers.open(given["id"], lambda: begin(given)))
+    def _opens(self, call: Call[A, R], begin: Callable[[A], Opening[R]]) -> Handlers:
+        """However often the call comes for a transfer, `begin` runs once."""
+        transfers = self._transfers
+        return call.answered_by(lambda given: transfers.open(given["id"], lambda: begin(given)))
 
-    def _versions(self, given: Arguments) -> dict[str, str]:
-        from glue_ray_magics.common.versions import library_versions
-
-        return library_versions()
-
-    def _push(self, given: Arguments) -> Opening:
+    def _push(self, given: calls.PushArguments) -> Opening[calls.Opened]:
         from glue_ray_magics.transfer.values import ValueReceiver
 
         return Opening({}, receiver=ValueReceiver(given["offer"], self._shell.user_ns))
 
-    def _pull(self, given: Arguments) -> Opening:
+    def _pull(self, given: calls.PullArguments) -> Opening[calls.ValuesOffer]:
         from glue_ray_magics.transfer.values import offer_values
 
         offer, source = offer_values(self._shell.user_ns, given["names"], given["versions"], _HERE)
         return Opening(offer, source=source)
 
-    def _upload(self, given: Arguments) -> Opening:
+    def _upload(self, given: calls.UploadArguments) -> Opening[calls.UploadAnswer]:
         from glue_ray_magics.transfer.file_trees import (
             TreeReceiver,
             choose_destination,
@@ -91,20 +91,20 @@ class _Service:
         receiver = TreeReceiver(offer["entries"], destination)
         return Opening({"path": str(destination), "is_there": False}, receiver=receiver)
 
-    def _download(self, given: Arguments) -> Opening:
+    def _download(self, given: calls.DownloadArguments) -> Opening[calls.TreeOffer]:
         from glue_ray_magics.transfer.file_trees import offer_tree
 
         offer, source = offer_tree(Path(given["path"]).expanduser(), _HERE)
         return Opening(offer, source=source)
 
-    def _put(self, given: Arguments, buffers: Sequence[Bytes]) -> Answer:
+    def _put(
+        self, given: calls.PutChunkArguments, buffers: Sequence[Bytes]
+    ) -> tuple[bool, Sequence[Bytes]]:
         sink = self._transfers.sink(given["id"])
-        return Answer(sink.write(given["chunk"], buffers[0], given["checksum"]))
+        return sink.write(given["chunk"], buffers[0], given["checksum"]), ()
 
-    def _get(self, given: Arguments, buffers: Sequence[Bytes]) -> Answer:
+    def _get(
+        self, given: calls.GetChunkArguments, buffers: Sequence[Bytes]
+    ) -> tuple[int, Sequence[Bytes]]:
         data, checksum = self._transfers.source(given["id"]).read(given["chunk"])
-        return Answer(checksum, [data])
-
-
-def _plain(answer: Callable[[Arguments], Any]) -> Handler:
-    return lambda given, buffers: Answer(answer(given))
+        return checksum, [data]
