@@ -2,23 +2,56 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 
 def after_import(name: str, action: Callable[[ModuleType], None]) -> None:
+    @contextlib.contextmanager
+    def around(module: ModuleType) -> Iterator[None]:
+        yield
+        action(module)
+
     if name in sys.modules:
         action(sys.modules[name])
     else:
-        sys.meta_path.insert(0, _Finder(name, action))
+        sys.meta_path.insert(0, _Finder(name, around))
+
+
+def after_any_import(names: Sequence[str], action: Callable[[ModuleType], None]) -> None:
+    """For modules that import each other: acts on each only once all those begun are complete."""
+    waiting = list(names)
+    under_way: list[ModuleType] = []
+
+    def act() -> None:
+        while not under_way and (done := [name for name in waiting if name in sys.modules]):
+            waiting.remove(done[0])
+            action(sys.modules[done[0]])
+
+    @contextlib.contextmanager
+    def around(module: ModuleType) -> Iterator[None]:
+        under_way.append(module)
+        try:
+            yield
+        finally:
+            under_way.remove(module)
+        act()
+
+    sys.meta_path[:0] = [_Finder(name, around) for name in names]
+    act()
 
 
 class _Finder:
-    def __init__(self, name: str, action: Callable[[ModuleType], None]) -> None:
+    """Lets Python's other finders load the module `name`, inside `around`."""
+
+    def __init__(
+        self, name: str, around: Callable[[ModuleType], contextlib.AbstractContextManager[None]]
+    ) -> None:
         self._name = name
-        self._action = action
+        self._around = around
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
@@ -32,8 +65,8 @@ class _Finder:
             run = spec.loader.exec_module
 
             def run_and_act(module: ModuleType) -> None:
-                run(module)
-                self._action(module)
+                with self._around(module):
+                    run(module)
 
             spec.loader.exec_module = run_and_act  # type: ignore[method-assign]
         return spec

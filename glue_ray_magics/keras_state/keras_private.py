@@ -130,6 +130,10 @@ def is_tf_variable(value: Any) -> bool:
     return "Variable" in ancestry(value) and keras_version_of(type(value)) != 3
 
 
+def is_tf_dataset(value: Any) -> bool:
+    return bool(ancestry(value) & {"DatasetV2", "DistributedDatasetInterface"})
+
+
 def is_optimizer(value: Any) -> bool:
     return bool(ancestry(value) & _OPTIMIZERS)
 

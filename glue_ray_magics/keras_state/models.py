@@ -14,15 +14,11 @@ import sys
 import warnings
 from typing import Any
 
+from glue_ray_magics.common.cloud_pickle import cloudpickle
 from glue_ray_magics.common.moved import pickle_by_stored_path
+from glue_ray_magics.common.registry import Registry
 from glue_ray_magics.keras_state import keras_private
-from glue_ray_magics.keras_state.pickling import (
-    KerasPickler,
-    Registry,
-    cloudpickle,
-    local_value,
-    unpickling,
-)
+from glue_ray_magics.keras_state.pickling import KerasPickler, local_value, unpickling
 from glue_ray_magics.link.errors import TransferError
 
 FORMAT = 1

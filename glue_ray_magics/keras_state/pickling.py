@@ -12,51 +12,14 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import importlib
-import pickle
-import uuid
 import weakref
 from collections.abc import Iterator
 from typing import IO, Any
 
+from glue_ray_magics.common.cloud_pickle import UnpicklableError, cloudpickle
 from glue_ray_magics.common.moved import pickle_by_stored_path
+from glue_ray_magics.common.registry import Registry
 from glue_ray_magics.keras_state import keras_private
-
-try:
-    import cloudpickle
-except ImportError:  # A cluster's workers may have only Ray's copy.
-    cloudpickle = importlib.import_module("ray.cloudpickle")
-
-__all__ = [
-    "KerasPickler",
-    "Registry",
-    "SymbolicTensorError",
-    "cloudpickle",
-    "local_value",
-    "unpickling",
-]
-
-
-class Registry:
-    """Which object of this process each token stands for. It keeps none of them alive."""
-
-    def __init__(self) -> None:
-        self._objects: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
-        self._tokens: dict[int, str] = {}
-
-    def token_of(self, obj: Any) -> str:
-        token = self._tokens.get(id(obj))
-        if token is None or self._objects.get(token) is not obj:
-            token = uuid.uuid4().hex
-            self.remember(token, obj)
-        return token
-
-    def remember(self, token: str, obj: Any) -> None:
-        self._objects[token] = obj
-        self._tokens[id(obj)] = token
-        weakref.finalize(obj, self._tokens.pop, id(obj), None).atexit = False
-
-    def find(self, token: str) -> Any:
-        return self._objects.get(token)
 
 
 def local_value(variable: Any) -> Any:
@@ -67,27 +30,39 @@ def local_value(variable: Any) -> Any:
 class KerasPickler(cloudpickle.CloudPickler):  # type: ignore[misc]
     """Pickles structure only: the variables that it met are left in `variables`, by token."""
 
-    def __init__(self, file: IO[bytes], registry: Registry, **options: Any) -> None:
-        super().__init__(file, protocol=5, **options)
+    def __init__(self, file: IO[bytes], registry: Registry) -> None:
+        super().__init__(file, protocol=5)
+        self._recipes = Recipes(registry)
+        self.variables = self._recipes.variables
+
+    def reducer_override(self, obj: Any) -> Any:
+        recipe = self._recipes.reduce(obj)
+        return super().reducer_override(obj) if recipe is NotImplemented else recipe
+
+
+class Recipes:
+    """Says how to pickle each Keras or TensorFlow object within one value."""
+
+    def __init__(self, registry: Registry) -> None:
         self._registry = registry
         self.variables: dict[str, Any] = {}
         self.met_state = False
 
-    def reducer_override(self, obj: Any) -> Any:
+    def reduce(self, obj: Any) -> Any:
         if type(obj) is weakref.WeakKeyDictionary:
             return weakref.WeakKeyDictionary, (dict(obj),)
-        if keras_private.ancestry(obj):
-            recipe = self._reduce_framework_object(obj)
-            if recipe is not NotImplemented:
-                return recipe
-        return super().reducer_override(obj)
+        return self._reduce_framework_object(obj) if keras_private.ancestry(obj) else NotImplemented
 
     def _reduce_framework_object(self, obj: Any) -> Any:
         recipe = keras_private.reduce_helper(obj)
         if recipe is not NotImplemented:
             return recipe
         if keras_private.is_symbolic(obj):
-            raise SymbolicTensorError("it is a symbolic tensor, which has no value")
+            raise UnpicklableError(
+                "it is a symbolic tensor, which has no value",
+                "Make the model from it in an ordinary cell, or build all of it inside this one.",
+                is_routine=True,
+            )
         if keras_private.is_tf_variable(obj):
             recipe = self._reduce_variable(obj)
         elif hasattr(type(obj), "python_function"):
@@ -114,10 +89,6 @@ class KerasPickler(cloudpickle.CloudPickler):  # type: ignore[misc]
             "aggregation": variable.aggregation,
         }
         return _variable, (token, keras_private.variable_key(variable), options)
-
-
-class SymbolicTensorError(pickle.PicklingError):
-    pass
 
 
 class _Arrival:

@@ -15,8 +15,8 @@ import numpy as np
 
 from glue_ray_magics.keras_state.keras_private import keras_version_of
 from glue_ray_magics.keras_state.models import build_optimizer, optimizer_variables
+from glue_ray_magics.train.driver.session_files import write_atomically
 from glue_ray_magics.train.errors import CheckpointError
-from glue_ray_magics.train.worker.files import write_atomically
 
 FORMAT = 1
 _KIND = "glue-ray-magics trainer"

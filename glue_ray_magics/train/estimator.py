@@ -15,6 +15,7 @@ from glue_ray_magics.train.core.packing import Packer
 from glue_ray_magics.train.data import batches, sources, spark
 from glue_ray_magics.train.data.shards import require_columns
 from glue_ray_magics.train.errors import DataError, TrainingError
+from glue_ray_magics.train.frameworks import FRAMEWORKS
 from glue_ray_magics.train.trainer_engine import DEFAULT_MAX_RESTARTS, Engine, check_count
 
 _SAMPLE_ROWS = 2
@@ -88,7 +89,9 @@ class TFEstimator:
             self._config.get("use_gpu", False),
             self._config.get("max_restarts", DEFAULT_MAX_RESTARTS),
         )
-        model, optimizer, loss, metrics = Packer({}).copy((model, optimizer, loss, metrics))
+        model, optimizer, loss, metrics = Packer({}, FRAMEWORKS).copy(
+            (model, optimizer, loss, metrics)
+        )
         model.compile(optimizer=optimizer, loss=loss, metrics=metrics)
         self._columns = describe_columns(
             model,

@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 from typing import Any, Callable
 
+from glue_ray_magics.keras_state.keras_private import is_tf_dataset
 from glue_ray_magics.train.checkpoint import Checkpoint
-from glue_ray_magics.train.data import sources
 from glue_ray_magics.train.errors import DataError, TrainingError
 from glue_ray_magics.train.trainer_engine import (
     DEFAULT_MAX_RESTARTS,
@@ -112,7 +112,7 @@ class TFTrainer:
 
 def _inputs_from(data: Any, position: int, config: dict[str, Any]) -> dict[str, Any]:
     """The arguments of `fit` (position 0) or `evaluate` (1), from what data_creator returned."""
-    pair = (data, None) if sources.is_tf_dataset(data) else data
+    pair = (data, None) if is_tf_dataset(data) else data
     if not isinstance(pair, (tuple, list)) or len(pair) != 2 or hasattr(pair[0], "shape"):
         raise DataError(
             "data_creator must return (training data, validation data or None), each a tf.data "

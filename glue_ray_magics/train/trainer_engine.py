@@ -18,6 +18,7 @@ from glue_ray_magics.train.driver.placement import Shape
 from glue_ray_magics.train.driver.runner import Runner
 from glue_ray_magics.train.driver.screen import Screen
 from glue_ray_magics.train.errors import TrainingError, WorkerDiedError
+from glue_ray_magics.train.frameworks import FRAMEWORKS
 
 DEFAULT_MAX_RESTARTS = 3
 
@@ -29,6 +30,8 @@ def check_count(name: str, value: Any, least: int = 1) -> int:
 
 
 class Engine:
+    """The model and the workers of one `TFTrainer` or `TFEstimator`."""
+
     def __init__(self, workers: int, cpus: int | None, use_gpu: bool, max_restarts: int) -> None:
         cpus = None if cpus is None else check_count("num_cpus_per_worker", cpus)
         self._shape = Shape(workers, cpus, int(use_gpu))
@@ -84,7 +87,7 @@ class Engine:
         return dict(self.run(f"{setup}\nmodel.evaluate(**{{**inputs, **options}})"))
 
     def copy_of_model(self) -> Any:
-        model = Packer({}).copy(self.model)
+        model = Packer({}, FRAMEWORKS).copy(self.model)
         offer_get_weights(model)
         return model
 

@@ -15,9 +15,9 @@ import types
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from glue_ray_magics.common.cloud_pickle import cloudpickle
 from glue_ray_magics.common.versions import library_versions
 from glue_ray_magics.keras_state.models import dump_model, is_keras_model, load_model
-from glue_ray_magics.keras_state.pickling import cloudpickle
 from glue_ray_magics.link.errors import TransferError
 from glue_ray_magics.link.transfer_calls import ValuesOffer
 from glue_ray_magics.transfer import array_values

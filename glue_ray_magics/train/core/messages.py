@@ -3,30 +3,57 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any
+from enum import Enum
+from typing import Any, Union
 
+from glue_ray_magics.train.core.names import Usage
 from glue_ray_magics.train.core.packing import Packed
 
 # The name under which the value of a cell's last expression comes back.
 RESULT = "<result>"
 
 
+class Call(Enum):
+    """The session's calls to a worker. Each value is the method of `Worker` that answers."""
+
+    PROCESS_ID = "process_id"
+    JOIN = "join"
+    BEGIN = "begin"
+    POLL = "poll"
+    COLLECT = "collect"
+    HOLD = "hold"
+    STOP_AT = "stop_at"
+    IS_SOUND = "is_sound"
+
+
+class Wait(Enum):
+    """What a rank is blocked on."""
+
+    PEERS = "peers"  # certainly on other ranks
+    STEP = "step"  # inside a framework's step, and so perhaps on other ranks
+
+
 @dataclass
 class Cell:
+    """One cell, with all that the workers lack to run it. The session sends it to each."""
+
     number: int
     source: str
     filename: str
     scope: bool
     directory: str  # the session's working directory
-    parcel: dict[str, Packed]  # the names that the workers lack or hold an older value of
+    payloads: dict[str, Packed]  # the names that the workers lack or hold an older value of
     drop: list[str]  # the names that the session no longer has
     imports: list[str]  # submodules that the session has imported
-    reads: set[str]
+    usage: Usage
+    modes: dict[str, str]  # by framework; see `Framework.mode_for`
     bring_back: set[str] | None  # None for all
 
 
 @dataclass
 class Progress:
+    """How far rank 0 is within an epoch."""
+
     epoch: int
     step: int
     samples: int  # on all ranks, since the epoch began
@@ -40,30 +67,37 @@ class Status:
 
     moves: int = 0
     activity: str = "starting"
-    # "peers": certainly waiting for other ranks. "graph": in a step, so perhaps waiting.
-    blocked: str | None = None
+    blocked: Wait | None = None
     line: str = ""
     progress: Progress | None = None
 
 
 @dataclass
 class Text:
+    """Something that a rank printed."""
+
     stream: str
     text: str
 
 
 @dataclass
 class Display:
+    """Something that rank 0 displayed, by MIME type."""
+
     bundle: dict[str, Any]
 
 
 @dataclass
 class Notice:
+    """A line for the user, from us."""
+
     text: str
 
 
 @dataclass
 class FitStarted:
+    """Opens a fit's panel."""
+
     model: str
     first_epoch: int
     epochs: int
@@ -76,18 +110,22 @@ class FitStarted:
 class Snapshot:
     """A model as of the end of an epoch. After the first, only its variables are sent."""
 
-    parcel: dict[str, Packed] | None
+    payloads: dict[str, Packed] | None
     values: dict[str, Any]
 
 
 @dataclass
 class EpochEnded:
+    """Adds an epoch to the open panel, and renews the model that outlives a death."""
+
     progress: Progress
     snapshot: Snapshot | None
 
 
 @dataclass
 class FitEnded:
+    """Closes the open panel."""
+
     stopped_early: bool
     snapshot: Snapshot | None
 
@@ -102,11 +140,15 @@ class WriteFiles:
 
 @dataclass
 class ReadFiles:
+    """Asks for a file or a folder on the session's disk."""
+
     path: str
 
 
 @dataclass
 class Failure:
+    """The exception that ended a cell on one rank."""
+
     kind: str
     message: str
     trace: str
@@ -117,6 +159,8 @@ class Failure:
 
 @dataclass
 class Finished:
+    """A rank's last event in a cell."""
+
     assigned: set[str]
     steps: int
     failure: Failure | None = None
@@ -127,14 +171,29 @@ class Question:
     """An event whose sender waits until the session has dealt with it."""
 
     number: int
-    event: Any
+    event: Event
+
+
+# All that a worker sends in answer to a poll.
+Event = Union[
+    Text,
+    Display,
+    Notice,
+    FitStarted,
+    EpochEnded,
+    FitEnded,
+    WriteFiles,
+    ReadFiles,
+    Finished,
+    Question,
+]
 
 
 @dataclass
 class Returns:
     """What a cell left on rank 0."""
 
-    parcel: dict[str, Packed] = field(default_factory=dict)
+    payloads: dict[str, Packed] = field(default_factory=dict)
     deleted: list[str] = field(default_factory=list)
     stayed: dict[str, str] = field(default_factory=dict)  # why; empty if not worth a notice
     result_text: str | None = None  # for a last value that cannot travel

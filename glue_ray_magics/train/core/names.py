@@ -4,29 +4,51 @@ from __future__ import annotations
 
 import ast
 import dis
+import functools
 from collections.abc import Iterable
 from dataclasses import dataclass
 from types import CodeType
 
-# Defined on every worker, so never sent or brought back.
-RESERVED = frozenset({"strategy", "rank", "world_size", "shard", "display", "get_ipython"})
+# Defined on every worker, as are the frameworks' own names, so never sent or brought back.
+RESERVED = frozenset({"rank", "world_size", "shard", "display", "get_ipython"})
+
+
+@dataclass(frozen=True)
+class Usage:
+    """What some code mentions, the notebook's functions and classes that it uses included."""
+
+    reads: frozenset[str] = frozenset()  # global names
+    words: frozenset[str] = frozenset()  # also attributes, imports and one-word strings
+
+    def __or__(self, other: Usage) -> Usage:
+        return Usage(self.reads | other.reads, self.words | other.words)
 
 
 @dataclass(frozen=True)
 class CellNames:
-    reads: frozenset[str]  # may be read before the cell has assigned them
+    """What a cell's own source does with names."""
+
+    usage: Usage  # its `reads` may be read before the cell has assigned them
     assigns: frozenset[str]
-    attributes: frozenset[str]  # all that follow a dot; some may be submodules
 
 
-def analyse(source: str) -> CellNames:
+def analyse(source: str, reserved: frozenset[str] = RESERVED) -> CellNames:
     tree = ast.parse(source)
     flow = _Flow()
     flow.block(tree.body, set())
-    attributes = {node.attr for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
-    return CellNames(
-        frozenset(flow.reads - RESERVED), frozenset(flow.assigns - RESERVED), frozenset(attributes)
-    )
+    words = usage_of(compile(tree, "<cell>", "exec", dont_inherit=True)).words
+    return CellNames(Usage(frozenset(flow.reads), words), frozenset(flow.assigns - reserved))
+
+
+@functools.lru_cache(maxsize=4096)
+def usage_of(code: CodeType) -> Usage:
+    words = {word for name in code.co_names for word in name.split(".")}
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            words |= usage_of(constant).words
+        elif isinstance(constant, str) and constant.isidentifier():
+            words.add(constant)
+    return Usage(frozenset(globals_read(code)), frozenset(words))
 
 
 def globals_read(code: CodeType) -> set[str]:
@@ -88,10 +110,10 @@ class _Flow:
         # The compiler knows the scopes of functions and comprehensions. The loop around the
         # statement admits a `break` inside it.
         plain = isinstance(node, ast.ImportFrom)
-        body = node if plain else ast.While(ast.Name("rank", ast.Load()), [node], [])
+        body = node if plain else ast.While(ast.Name("__name__", ast.Load()), [node], [])
         module = ast.fix_missing_locations(ast.Module([body], []))
         code = compile(module, "<cell>", "exec", dont_inherit=True)
-        self.reads |= globals_read(code) - bound
+        self.reads |= globals_read(code) - bound - {"__name__"}
         stored = _names(code, {"STORE_NAME", "STORE_GLOBAL"}, nested=False)
         self.assigns |= stored
         return stored

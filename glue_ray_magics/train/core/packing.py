@@ -6,24 +6,25 @@ from the namespace is bound to the namespace at the other end, as if it had been
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
 import hashlib
-import importlib
 import io
 import linecache
 import pickle
 import sys
 import types
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from glue_ray_magics.keras_state import keras_private
-from glue_ray_magics.keras_state.pickling import KerasPickler, Registry, local_value, unpickling
+from glue_ray_magics.common.cloud_pickle import UnpicklableError, cloudpickle
+from glue_ray_magics.common.registry import Registry
 from glue_ray_magics.train.core import names
-from glue_ray_magics.train.keras import tf_private
+from glue_ray_magics.train.core.framework import Framework
 
 # Ray pickles these itself, since it counts the references that they hold.
 _RAY_CLASSES = {
@@ -48,14 +49,15 @@ _FUNCTION_FIELDS = (
 
 @dataclass
 class Packed:
+    """One value, ready to travel. Only a `Packer` makes and opens these."""
+
     payload: bytes = b""
     buffers: list[Any] = field(default_factory=list)  # arrays' memory, not copied into `payload`
     ray_objects: list[Any] = field(default_factory=list)
-    values: dict[str, Any] = field(default_factory=dict)  # of TensorFlow variables, by token
-    sources: dict[str, list[str]] = field(default_factory=dict)  # for tracebacks and AutoGraph
-    references: set[str] = field(default_factory=set)  # the global names that its functions read
-    attributes: set[str] = field(default_factory=set)
-    # Whether it holds Keras objects or variables, which other names may share.
+    values: dict[str, Any] = field(default_factory=dict)  # of the frameworks' variables, by token
+    sources: dict[str, list[str]] = field(default_factory=dict)  # of its functions' cells
+    usage: names.Usage = field(default_factory=names.Usage)  # of its functions
+    # Whether it holds a framework's models or variables, which other names may share.
     stateful: bool = False
 
     def fingerprint(self) -> Fingerprint:
@@ -73,6 +75,8 @@ class Packed:
 
 @dataclass(frozen=True)
 class Fingerprint:
+    """Tells whether a value has changed since it was packed."""
+
     digest: bytes
     stateful: bool = False
     # Holding these keeps other objects from taking the ids that are in `digest`.
@@ -82,9 +86,15 @@ class Fingerprint:
 class Packer:
     """Packs and unpacks the values of one namespace."""
 
-    def __init__(self, namespace: dict[str, Any]) -> None:
+    def __init__(self, namespace: dict[str, Any], frameworks: Sequence[Framework]) -> None:
         self.namespace = namespace
+        self.frameworks = frameworks
         self.registry = Registry()
+        self.reserved = names.RESERVED.union(*(framework.names for framework in frameworks))
+
+    def value_of(self, variable: Any) -> Any:
+        values = (framework.value_of(variable) for framework in self.frameworks)
+        return next((value for value in values if value is not None), None)
 
     def pack(self, value: Any, read: dict[str, Any] | None = None) -> Packed:
         """`read` caches variables' values across calls, for values that share a model."""
@@ -94,21 +104,24 @@ class Packer:
         pickler = _Pickler(file, self, packed)
         pickler.dump(value)
         packed.payload = file.getvalue()
-        packed.stateful = pickler.met_state
-        for token, variable in pickler.variables.items():
-            if token not in read:
-                read[token] = local_value(variable)
-            packed.values[token] = read[token]
+        for reducer in pickler.reducers:
+            packed.stateful |= reducer.met_state
+            for token, variable in reducer.variables.items():
+                if token not in read:
+                    read[token] = self.value_of(variable)
+                packed.values[token] = read[token]
         return packed
 
     def unpack(
-        self, parcel: dict[str, Packed], in_place: bool
+        self, payloads: dict[str, Packed], in_place: bool
     ) -> tuple[dict[str, Any], dict[str, Exception]]:
         """The values that could be made, which join the namespace, and why the others could not."""
-        values = {token: v for packed in parcel.values() for token, v in packed.values.items()}
+        values = {token: v for packed in payloads.values() for token, v in packed.values.items()}
         loaded, failed = {}, {}
-        with unpickling(values, self.registry, in_place):
-            for name, packed in parcel.items():
+        with contextlib.ExitStack() as stack:
+            for framework in self.frameworks:
+                stack.enter_context(framework.unpacking(values, self.registry, in_place))
+            for name, packed in payloads.items():
                 for filename, lines in packed.sources.items():
                     remember_source(filename, lines)
                 reset = _destination.set((self.namespace, packed))
@@ -126,7 +139,7 @@ class Packer:
 
     def copy(self, value: Any) -> Any:
         """A copy that shares no layer or variable with `value`."""
-        stranger = Packer(self.namespace)
+        stranger = Packer(self.namespace, self.frameworks)
         loaded, failed = stranger.unpack({"": stranger.pack(value)}, in_place=False)
         if failed:
             raise failed[""]
@@ -137,7 +150,7 @@ def remember_source(filename: str, lines: list[str]) -> None:
     linecache.cache[filename] = (sum(map(len, lines)), None, lines, filename)
 
 
-def submodules(module: types.ModuleType, attributes: set[str]) -> list[str]:
+def submodules(module: types.ModuleType, attributes: frozenset[str]) -> list[str]:
     """The imported modules below `module` that code with these attribute names could reach."""
     found, parents = [], [module.__name__]
     while parents:
@@ -148,12 +161,15 @@ def submodules(module: types.ModuleType, attributes: set[str]) -> list[str]:
     return sorted(found)
 
 
-class _Pickler(KerasPickler):
+class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
+    """Fills one `Packed`, and asks each framework about the objects that it meets."""
+
     def __init__(self, file: io.BytesIO, packer: Packer, packed: Packed) -> None:
         def keep(buffer: pickle.PickleBuffer) -> None:
             packed.buffers.append(np.frombuffer(buffer.raw(), np.uint8))
 
-        super().__init__(file, packer.registry, buffer_callback=keep)
+        super().__init__(file, protocol=5, buffer_callback=keep)
+        self.reducers = [framework.reducer(packer.registry) for framework in packer.frameworks]
         self._namespace = packer.namespace
         self._packed = packed
 
@@ -163,18 +179,17 @@ class _Pickler(KerasPickler):
             self._note_source(obj.__code__.co_filename)
             if obj.__globals__ is self._namespace:
                 return self._reduce_function(obj)
-        elif issubclass(cls, types.ModuleType) and cls is not types.ModuleType:
-            return importlib.import_module, (tf_private.module_name(obj),)
         elif any(
             c.__name__ in _RAY_CLASSES and c.__module__.startswith("ray") for c in cls.__mro__
         ):
             self._packed.ray_objects.append(obj)
             return _ray_object, (len(self._packed.ray_objects) - 1,)
-        elif "DatasetV2" in keras_private.ancestry(obj):
-            return tf_private.dataset_from_graph, (tf_private.dataset_graph(obj), obj.element_spec)
         elif issubclass(cls, io.IOBase) and hasattr(obj, "mode"):
             # cloudpickle would turn an open file into a copy of its text.
-            raise pickle.PicklingError("it is a file")
+            raise UnpicklableError("it is a file", is_routine=True)
+        for reducer in self.reducers:
+            if (recipe := reducer.reduce(obj)) is not NotImplemented:
+                return recipe
         return super().reducer_override(obj)
 
     def dump(self, obj: Any) -> None:
@@ -190,8 +205,7 @@ class _Pickler(KerasPickler):
 
     def _reduce_function(self, function: types.FunctionType) -> Any:
         code = function.__code__
-        self._packed.references |= names.globals_read(code) - names.RESERVED
-        self._packed.attributes.update(code.co_names)
+        self._packed.usage |= names.usage_of(code)
         contents = {}
         for index, cell in enumerate(function.__closure__ or ()):
             try:

@@ -1,6 +1,6 @@
 """One worker's place in the group, as the code in a cell sees it.
 
-Ranks talk to each other through Ray, not through TensorFlow's collectives, wherever speed allows:
+Ranks talk to each other through Ray, not through a framework's collectives, wherever speed allows:
 such a wait can be interrupted, and leaves the process usable.
 """
 
@@ -12,7 +12,7 @@ import threading
 from collections.abc import Hashable, Iterator
 from typing import Any, Callable
 
-from glue_ray_magics.train.core.messages import Progress, Question, Text
+from glue_ray_magics.train.core.messages import Event, Progress, Question, Text
 from glue_ray_magics.train.errors import TrainingError
 
 # Every wait wakes this often, since Python delivers an interrupt only between its own steps.
@@ -20,41 +20,43 @@ WAKE_SECONDS = 0.1
 
 
 class Mailbox:
+    """Values that one thread leaves under a key, and another waits for."""
+
     def __init__(self) -> None:
-        self._letters: dict[Hashable, Any] = {}
+        self._values: dict[Hashable, Any] = {}
         self._changed = threading.Condition()
 
     def put(self, key: Hashable, value: Any) -> None:
         with self._changed:
-            self._letters[key] = value
+            self._values[key] = value
             self._changed.notify_all()
 
     def take(self, key: Hashable) -> Any:
         with self._changed:
-            while key not in self._letters:
+            while key not in self._values:
                 self._changed.wait(WAKE_SECONDS)
-            return self._letters.pop(key)
+            return self._values.pop(key)
 
     def keep_only(self, wanted: Callable[[Any], bool]) -> None:
         with self._changed:
-            self._letters = {key: value for key, value in self._letters.items() if wanted(key)}
+            self._values = {key: value for key, value in self._values.items() if wanted(key)}
 
 
 class Outbox:
     """Events that wait for the session's next poll."""
 
     def __init__(self) -> None:
-        self._events: list[Any] = []
+        self._events: list[Event] = []
         self._changed = threading.Condition()
         self._numbers = itertools.count()
         self._answers = Mailbox()
 
-    def send(self, event: Any) -> None:
+    def send(self, event: Event) -> None:
         with self._changed:
             self._events.append(event)
             self._changed.notify_all()
 
-    def ask(self, event: Any) -> Any:
+    def ask(self, event: Event) -> Any:
         number = next(self._numbers)
         self.send(Question(number, event))
         answer = self._answers.take(number)
@@ -62,16 +64,17 @@ class Outbox:
             raise answer
         return answer
 
-    def poll(self, answers: dict[int, Any], seconds: float) -> list[Any]:
+    def poll(self, answers: dict[int, Any], seconds: float) -> list[Event]:
         for number, answer in answers.items():
             self._answers.put(number, answer)
         with self._changed:
             self._changed.wait_for(lambda: self._events, seconds)
             events, self._events = self._events, []
-        merged: list[Any] = []
+        merged: list[Event] = []
         for stream, group in itertools.groupby(events, lambda e: isinstance(e, Text) and e.stream):
             run = list(group)
-            merged += [Text(str(stream), "".join(e.text for e in run))] if stream else run
+            text = "".join(event.text for event in run if isinstance(event, Text))
+            merged += [Text(str(stream), text)] if stream else run
         return merged
 
 
@@ -118,12 +121,11 @@ class Gate:
 
 
 class Rank:
+    """This worker's number, its ways to the other ranks and the session, and what it is doing."""
+
     def __init__(self, index: int, peers: list[Callable[[Hashable, Any], Any]]) -> None:
         self.index = index
         self.size = len(peers)
-        self.strategy: Any = None
-        # Sums an array across the ranks, if they share a machine and so have a quicker way.
-        self.shared_sum: Callable[[Any], Any] | None = None
         self.mailbox = Mailbox()
         self.outbox = Outbox()
         self._peers = peers

@@ -1,7 +1,6 @@
 """Sums an array across ranks that share a machine, through shared memory.
 
-TensorFlow's all-reduce goes through gRPC even between neighbours, and on a small machine that
-takes a third of the processor time of a step.
+Sent over sockets, gradients take a third of a step's processor time on a small machine.
 
 Each rank writes into its own slot and waits until all have, then adds the slots in rank order, so
 all get the same bits. Rounds use two sets of slots in turn: a rank can reach round n + 2 only
@@ -25,11 +24,13 @@ SLOT_BYTES = 2 * 2**20
 
 
 class SharedSum:
+    """Called with an array by every rank, it returns their sum."""
+
     def __init__(self, folder: str, index: int, size: int) -> None:
         with open(os.path.join(folder, "slots"), "r+b") as file:
             memory = mmap.mmap(file.fileno(), 0)
         self._slots = np.frombuffer(memory, np.uint8).reshape(2, size, -1)
-        self._bells = [os.open(os.path.join(folder, str(n)), os.O_RDWR) for n in range(size)]
+        self._wake_ups = [os.open(os.path.join(folder, str(n)), os.O_RDWR) for n in range(size)]
         self._index = index
         self._rounds = 0
 
@@ -65,13 +66,13 @@ class SharedSum:
 
     def _wait_for_all(self) -> None:
         self._rounds += 1
-        for other, bell in enumerate(self._bells):
+        for other, wake_up in enumerate(self._wake_ups):
             if other != self._index:
-                os.write(bell, b".")
-        # A ring meant for the next round counts too: its sender has seen all arrive at this one.
-        missing = len(self._bells) - 1
+                os.write(wake_up, b".")
+        # A byte meant for the next round counts too: its sender has seen all arrive at this one.
+        missing = len(self._wake_ups) - 1
         while missing:
-            missing -= len(os.read(self._bells[self._index], missing))
+            missing -= len(os.read(self._wake_ups[self._index], missing))
 
 
 def _create_files(folder: str, size: int) -> str:

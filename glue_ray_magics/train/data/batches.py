@@ -3,12 +3,40 @@
 from __future__ import annotations
 
 import hashlib
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, Callable
 
 import numpy as np
 
 from glue_ray_magics.train.errors import DataError
+
+
+class SpecialArrays(ABC):
+    """How to cut and join a framework's arrays that NumPy cannot hold, such as ragged ones."""
+
+    @abstractmethod
+    def holds(self, value: Any) -> bool: ...
+
+    @abstractmethod
+    def rows(self, array: Any) -> int: ...
+
+    @abstractmethod
+    def take(self, array: Any, positions: Any) -> Any: ...
+
+    @abstractmethod
+    def join(self, arrays: list[Any]) -> Any: ...
+
+    @abstractmethod
+    def from_dense(self, array: Any, form: int) -> Any: ...
+
+    def form_of(self, array: Any) -> int:
+        """What `from_dense` must know to make another array like this one."""
+        return 0
+
+
+# By name. A framework adds its own as it starts.
+SPECIAL_ARRAYS: dict[str, SpecialArrays] = {}
 
 
 def each(change: Callable[..., Any], batch: Any, *others: Any) -> Any:
@@ -33,14 +61,14 @@ def is_frame(value: Any) -> bool:
     return hasattr(value, "iloc") and hasattr(value, "columns")
 
 
-def is_composite(value: Any) -> bool:
-    """A ragged or sparse tensor."""
-    return hasattr(value, "row_splits") or hasattr(value, "dense_shape")
+def special_kind(value: Any) -> str:
+    """The key in `SPECIAL_ARRAYS`; empty for an ordinary array."""
+    return next((name for name, kind in SPECIAL_ARRAYS.items() if kind.holds(value)), "")
 
 
 def as_arrays(data: Any) -> Any:
-    """What Keras takes as `x` or `y`, as a batch. A list of arrays means several inputs."""
-    if data is None or is_composite(data):
+    """What `fit` takes as `x` or `y`, as a batch. A list of arrays means several inputs."""
+    if data is None or special_kind(data):
         return data
     if hasattr(data, "tocsr"):
         return data.tocsr()
@@ -95,10 +123,10 @@ def count_rows(batch: Any) -> int:
 
 
 def _rows(array: Any) -> int:
-    if hasattr(array, "dense_shape"):
-        return int(array.dense_shape[0])
+    if kind := special_kind(array):
+        return SPECIAL_ARRAYS[kind].rows(array)
     if not len(array.shape):
-        raise DataError("The data has no batch axis. Give a tf.data pipeline a .batch(N) step.")
+        raise DataError("The data has no batch axis. Give a pipeline a .batch(N) step.")
     return int(array.shape[0])
 
 
@@ -110,18 +138,9 @@ def take(batch: Any, rows: Any) -> Any:
 def _take(array: Any, rows: Any) -> Any:
     if hasattr(array, "tocsr"):
         return array[rows].toarray()
-    if not is_composite(array):
-        return array[rows]
-    import tensorflow as tf
-
-    positions = np.arange(_rows(array))[rows]
-    if hasattr(array, "row_splits"):
-        return tf.gather(array, positions)
-    first, count = (int(positions[0]) if len(positions) else 0), len(positions)
-    if not np.array_equal(positions, np.arange(first, first + count)):
-        raise DataError("A sparse tensor cannot be shuffled. Pass shuffle=False, or use tf.data.")
-    start = [first] + [0] * (len(array.dense_shape) - 1)
-    return tf.sparse.slice(array, start, [count, *array.dense_shape[1:]])
+    if kind := special_kind(array):
+        return SPECIAL_ARRAYS[kind].take(array, np.arange(_rows(array))[rows])
+    return array[rows]
 
 
 def join(batches: Sequence[Any]) -> Any:
@@ -129,11 +148,8 @@ def join(batches: Sequence[Any]) -> Any:
 
 
 def _join(*arrays: Any) -> Any:
-    if not is_composite(arrays[0]):
-        return np.concatenate(arrays)
-    import tensorflow as tf
-
-    return tf.concat(arrays, 0) if hasattr(arrays[0], "row_splits") else tf.sparse.concat(0, arrays)
+    kind = special_kind(arrays[0])
+    return SPECIAL_ARRAYS[kind].join(list(arrays)) if kind else np.concatenate(arrays)
 
 
 def to_numpy(batch: Any) -> Any:
@@ -141,7 +157,7 @@ def to_numpy(batch: Any) -> Any:
     if isinstance(batch, list):
         batch = tuple(batch)
     return each(
-        lambda x: to_numpy(x) if isinstance(x, list) else x if is_composite(x) else np.asarray(x),
+        lambda x: to_numpy(x) if isinstance(x, list) else x if special_kind(x) else np.asarray(x),
         batch,
     )
 
@@ -165,7 +181,7 @@ def sample_digest(batch: Any) -> bytes:
     sample = np.unique(np.linspace(0, rows - 1, min(rows, 64)).astype(int))
     digest = hashlib.sha1(str(rows).encode(), usedforsecurity=False)
     for array in leaves(batch):
-        if not is_composite(array):
+        if not special_kind(array):
             part = _take(array, sample)
             digest.update(repr(part.tolist()).encode() if part.dtype == object else part.tobytes())
     return digest.digest()

@@ -33,6 +33,8 @@ _PACKET_SECONDS = 0.05
 
 @dataclass
 class Step:
+    """One global batch, as one rank gets it."""
+
     parts: list[Any]  # a batch for each of this rank's replicas
     counts: list[int]  # the rows of every replica in the group
     layout: Any  # a `Layout` for each array; the same on all ranks, which must trace alike
@@ -44,8 +46,8 @@ class Layout:
 
     dtype: str
     shape: tuple[int | None, ...]
-    ragged_rank: int = 0
-    is_sparse: bool = False
+    kind: str = ""  # see `batches.SpecialArrays` for these two
+    form: int = 0
 
 
 def layout_of(batch: Any, earlier: Any = None) -> Any:
@@ -53,8 +55,9 @@ def layout_of(batch: Any, earlier: Any = None) -> Any:
 
     def describe(array: Any) -> Layout:
         dtype = "string" if array.dtype.name == "object" else array.dtype.name
-        ragged_rank = getattr(array, "ragged_rank", 0)
-        return Layout(dtype, tuple(array.shape[1:]), ragged_rank, hasattr(array, "dense_shape"))
+        kind = batches.special_kind(array)
+        form = batches.SPECIAL_ARRAYS[kind].form_of(array) if kind else 0
+        return Layout(dtype, tuple(array.shape[1:]), kind, form)
 
     layout = batches.each(describe, batch)
     return layout if earlier is None else widen(earlier, layout)
@@ -68,7 +71,7 @@ def widen(first: Any, second: Any) -> Any:
         dtype = (
             one.dtype if one.dtype == other.dtype else np.result_type(one.dtype, other.dtype).name
         )
-        return Layout(dtype, shape, one.ragged_rank, one.is_sparse)
+        return Layout(dtype, shape, one.kind, one.form)
 
     return first if first == second else batches.each(merge, first, second)
 
@@ -85,6 +88,7 @@ class Feed:
         purpose: str,
         limit: int | None = None,
         seed: int | None = None,
+        devices: int = 1,
     ) -> None:
         """`limit` is the most steps in an epoch; the next epoch goes on where that one stopped."""
         self._rank = rank
@@ -92,8 +96,7 @@ class Feed:
         self._batch_size = DEFAULT_BATCH_SIZE if batch_size is None else batch_size
         sources.check_batch_size(self._batch_size)
         self._limit = limit
-        self._replicas = rank.strategy.num_replicas_in_sync if rank.strategy else rank.size
-        self._local = self._replicas // rank.size
+        self._local, self._replicas = devices, devices * rank.size
         self._pass: Generator[Step, None, None] | None = None
         self._layout: Any = None
         self._length: int | None
@@ -172,7 +175,7 @@ class Feed:
         source = self._source
         if isinstance(source, sources.Arrays):
             return self._own_rows(source) if self.is_own else self._shared_rows(source)
-        if isinstance(source, sources.Pipeline) and (self.is_own or source.is_distributed):
+        if self.is_own or isinstance(source, sources.Divided):
             return self._own_stream(source)
         channel = self._rank.count("stream")
         return self._deal(source, channel) if self._rank.is_chief else self._be_dealt(channel)
@@ -210,7 +213,7 @@ class Feed:
                 parts = [batches.take(source.batch, piece) for piece in pieces]
                 yield Step(parts if source.rows else self._nothing(), counts, self._layout)
 
-    def _own_stream(self, source: sources.Pipeline) -> Generator[Step, None, None]:
+    def _own_stream(self, source: sources.Stream | sources.Divided) -> Generator[Step, None, None]:
         stream = self._local_steps(source)
         while True:
             parts = next(stream, None)
@@ -225,9 +228,9 @@ class Feed:
             if sum(counts):
                 yield Step(parts if parts and sum(sizes) else self._nothing(), counts, self._layout)
 
-    def _local_steps(self, source: sources.Pipeline) -> Iterator[list[Any]]:
-        if source.is_distributed:
-            yield from source.read_replicas(self._rank.strategy)
+    def _local_steps(self, source: sources.Stream | sources.Divided) -> Iterator[list[Any]]:
+        if isinstance(source, sources.Divided):
+            yield from source.read_parts()
             return
         # The pipeline's batches have the global size, so each lasts this rank several steps.
         for batch in source.read(self._batch_size, None):
@@ -239,13 +242,8 @@ class Feed:
         def empty(layout: Layout) -> Any:
             shape = (0, *(1 if length is None else length for length in layout.shape))
             array = np.zeros(shape, object if layout.dtype == "string" else layout.dtype)
-            if not (layout.ragged_rank or layout.is_sparse):
-                return array
-            import tensorflow as tf
-
-            if layout.is_sparse:
-                return tf.sparse.from_dense(array)
-            return tf.RaggedTensor.from_tensor(array, ragged_rank=layout.ragged_rank)
+            kind = batches.SPECIAL_ARRAYS.get(layout.kind)
+            return array if kind is None else kind.from_dense(array, layout.form)
 
         return [batches.each(empty, self._layout)] * self._local
 
@@ -256,7 +254,7 @@ class Feed:
                 return
             yield from packet
 
-    def _deal(self, source: Any, channel: int) -> Generator[Step, None, None]:
+    def _deal(self, source: sources.Stream, channel: int) -> Generator[Step, None, None]:
         packets: queue.Queue[list[Step] | BaseException] = queue.Queue(maxsize=2)
         closed = threading.Event()
         send = self._rank.sender()

@@ -2,40 +2,51 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Callable
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
+from glue_ray_magics.common.cloud_pickle import UnpicklableError
+from glue_ray_magics.train.core.framework import Member
 from glue_ray_magics.train.core.rank import Rank
 from glue_ray_magics.train.data import batches, sources
 from glue_ray_magics.train.data.feed import Feed
+from glue_ray_magics.train.data.sources import Convert
 from glue_ray_magics.train.errors import DataError
-from glue_ray_magics.train.worker.workspace import StaysOnWorkers
-
-# Turns named columns into a batch: `(x,)`, `(x, y)` or `(x, y, weights)`.
-Convert = Callable[[Mapping[str, Any]], Any]
 
 
-class Shard(StaysOnWorkers):
+@dataclass(frozen=True, eq=False)
+class Shard:
     """Data that the ranks share out. Iterating gives this rank's part of each batch."""
 
-    def __init__(
-        self, rank: Rank, source: sources.Source, batch_size: int | None, shuffle: bool | None
-    ) -> None:
-        self._rank = rank
-        self.source = source
-        self.batch_size = batch_size
-        self.shuffle = shuffle
+    rank: Rank
+    members: Iterable[Member]
+    source: sources.Source
+    batch_size: int | None
+    shuffle: bool | None
 
     def __iter__(self) -> Iterator[Any]:
-        with Feed(self._rank, self.source, self.batch_size, bool(self.shuffle), "shard") as feed:
+        devices = max((member.devices() for member in self.members), default=1)
+        shuffle = bool(self.shuffle)
+        with Feed(
+            self.rank, self.source, self.batch_size, shuffle, "shard", devices=devices
+        ) as feed:
             for step in feed.epoch():
                 batch = batches.join(step.parts)
-                yield batch[0] if len(batch) == 1 else batch
+                with contextlib.ExitStack() as stack:
+                    for member in self.members:
+                        stack.enter_context(member.dividing(step.counts))
+                    yield batch[0] if len(batch) == 1 else batch
+
+    def __reduce__(self) -> Any:
+        raise UnpicklableError("it belongs to the workers", is_routine=True)
 
 
 def shard(
     rank: Rank,
+    members: Iterable[Member],
     data: Any,
     *,
     features: str | Sequence[str] | None = None,
@@ -53,10 +64,10 @@ def shard(
         data = ray.data.read_parquet(os.fspath(data)) if rank.is_chief else sources.OnChief()
     by_name = convert is not None or features is not None or _are_names(label)
     convert = convert or _selector(features, label)
-    source: sources.Source
-    if sources.is_tf_dataset(data):
-        data = data if batch_size is None else data.batch(batch_size)
-        source, batch_size = sources.Pipeline(data, convert if by_name else None), None
+    offers = (m.source_of(data, batch_size, convert if by_name else None) for m in members)
+    source = next(filter(None, offers), None)
+    if source is not None:
+        batch_size = None  # The framework has batched it.
     elif sources.is_ray_dataset(data) or sources.is_table(data) or by_name:
         if label is not None and not _are_names(label):
             raise DataError("For a table, give label= the name of a column.")
@@ -64,7 +75,7 @@ def shard(
     else:
         whole = data if isinstance(data, tuple) else (data,)
         source = sources.source_of(*whole) if label is None else sources.source_of(data, label)
-    return Shard(rank, source, batch_size, shuffle)
+    return Shard(rank, members, source, batch_size, shuffle)
 
 
 def _table_source(data: Any, convert: Convert) -> sources.Source:

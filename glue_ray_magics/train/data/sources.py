@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-import itertools
 import logging
 import numbers
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from typing import Any, Callable, Union
 
 import numpy as np
 
-from glue_ray_magics.keras_state.keras_private import ancestry
 from glue_ray_magics.train.data import batches
 from glue_ray_magics.train.errors import DataError
-from glue_ray_magics.train.keras import tf_private
 
 # A stream is shuffled within a window of this size, which is all of it that rank 0 holds.
 WINDOW_BYTES = 64 * 2**20
+# Turns named columns into a batch: `(x,)`, `(x, y)` or `(x, y, weights)`.
+Convert = Callable[[Mapping[str, Any]], Any]
 
 
 class OnChief:
@@ -31,72 +31,53 @@ class Arrays:
         self.rows = batches.count_rows(batch)
 
 
-class Pipeline:
-    """A `tf.data` pipeline that is already batched."""
+class Stream(ABC):
+    """Batches that come one after another. Rank 0 reads them, unless each rank has its own."""
 
-    def __init__(self, dataset: Any, convert: Callable[[Any], Any] | None = None) -> None:
-        import tensorflow as tf
-
-        self._dataset = dataset
-        self._convert = convert
-        self.is_distributed = isinstance(dataset, tf.distribute.DistributedDataset)
-        if self.is_distributed:
-            self.length, self.is_own = None, True
-            return
-        length = int(dataset.cardinality())
-        self.is_endless = length == tf.data.INFINITE_CARDINALITY
-        self.length = length if length >= 0 else None
-        policy = dataset.options().experimental_distribute.auto_shard_policy
-        off = tf.data.experimental.AutoShardPolicy.OFF
-        self.is_own = policy == off or tf_private.is_sharded_by_hand(dataset)
-
+    length: int | None = None
     is_endless = False
+    is_own = False
 
+    @abstractmethod
     def read(self, batch_size: int, random: Any) -> Iterator[Any]:
-        for element in self._dataset:
-            batch = batches.to_numpy(element)
-            yield _as_step(batch if self._convert is None else self._convert(batch))
-
-    def read_replicas(self, strategy: Any) -> Iterator[list[Any]]:
-        """The batches of a distributed dataset, one for each local replica."""
-        for element in self._dataset:
-            yield [
-                _as_step(batches.to_numpy(e)) for e in strategy.experimental_local_results(element)
-            ]
+        """One pass. `random` is a NumPy generator if the rows are to be shuffled."""
 
 
-class Batches:
-    """A generator, or anything else that yields batches, such as a `keras.utils.Sequence`."""
+class Divided(ABC):
+    """Batches that a framework has already divided among the ranks' devices."""
+
+    length = None
+    is_own = True
+
+    @abstractmethod
+    def read_parts(self) -> Iterator[list[Any]]:
+        """One pass: for each step, a batch for each of this rank's devices."""
+
+
+class Batches(Stream):
+    """A generator, or anything else that yields batches."""
 
     def __init__(self, iterable: Any) -> None:
         self._iterable = iterable
-        self._is_indexed = bool(ancestry(iterable) & {"Sequence", "PyDataset"})
         try:
-            self.length: int | None = len(iterable)
+            self.length = len(iterable)
         except (TypeError, NotImplementedError):
             self.length = None
 
     def read(self, batch_size: int, random: Any) -> Iterator[Any]:
-        items = self._by_index(random) if self._is_indexed else self._iterable
-        for item in items:
+        for item in self._items(random):
             parts = item if isinstance(item, (tuple, list)) else (item,)
             yield tuple(batches.as_arrays(part) for part in parts if part is not None)
 
-    def _by_index(self, random: Any) -> Iterator[Any]:
-        getattr(self._iterable, "on_epoch_begin", lambda: None)()
-        order: Any = itertools.count() if self.length is None else range(self.length)
-        if random is not None and self.length is not None:
-            order = random.permutation(self.length).tolist()
-        yield from map(self._iterable.__getitem__, order)
-        self._iterable.on_epoch_end()
+    def _items(self, random: Any) -> Iterator[Any]:
+        # Not `yield from`, which would close a generator that a later pass goes on with.
+        return (item for item in self._iterable)
 
 
-class RayRows:
+class RayRows(Stream):
     """A Ray dataset, streamed."""
 
-    length = None
-
-    def __init__(self, dataset: Any, convert: Callable[[Mapping[str, Any]], Any]) -> None:
+    def __init__(self, dataset: Any, convert: Convert) -> None:
         self._dataset = dataset
         self._convert = convert
 
@@ -129,7 +110,7 @@ class RayRows:
                 yield self._convert(columns)
 
 
-Source = Union[Arrays, Pipeline, Batches, RayRows]
+Source = Union[Arrays, Stream, Divided]
 
 
 def _in_batches(rows: Any, batch_size: int, random: Any) -> Any:
@@ -140,14 +121,6 @@ def _in_batches(rows: Any, batch_size: int, random: Any) -> Any:
     for start in range(0, full, batch_size):
         yield batches.take(rows, order[start : start + batch_size])
     return batches.take(rows, order[full:])
-
-
-def _as_step(batch: Any) -> Any:
-    return batch if type(batch) is tuple else (batch,)
-
-
-def is_tf_dataset(value: Any) -> bool:
-    return bool(ancestry(value) & {"DatasetV2", "DistributedDatasetInterface"})
 
 
 def is_ray_dataset(value: Any) -> bool:
@@ -170,6 +143,12 @@ def check_batch_size(batch_size: Any) -> None:
         raise DataError(f"batch_size must be a whole number of at least 1, not {batch_size!r}.")
 
 
+def refuse_labels(stream: Any, y: Any, sample_weight: Any) -> None:
+    if y is not None or sample_weight is not None:
+        kind = type(stream).__name__
+        raise DataError(f"A {kind} yields its own labels and weights; pass only x.")
+
+
 def source_of(x: Any, y: Any = None, sample_weight: Any = None) -> Source:
     """The source for what a caller gave to `fit`, `evaluate` or `predict`."""
     if x is None:
@@ -185,13 +164,10 @@ def source_of(x: Any, y: Any = None, sample_weight: Any = None) -> Source:
         while parts[-1] is None:
             parts.pop()
         return Arrays(tuple(map(batches.as_arrays, parts)))
-    if y is not None or sample_weight is not None:
-        raise DataError(f"A {type(x).__name__} yields its own labels and weights; pass only x.")
-    if is_tf_dataset(x):
-        return Pipeline(x)
+    refuse_labels(x, y, sample_weight)
     if not hasattr(x, "__iter__") and not hasattr(x, "__getitem__"):
         raise DataError(
-            f"A {type(x).__name__} cannot be trained on. Pass arrays, a DataFrame, a tf.data "
+            f"A {type(x).__name__} cannot be trained on. Pass arrays, a DataFrame, a "
             "pipeline, a generator or shard(...)."
         )
     return Batches(x)

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import contextlib
-import os
-import sys
 import time
+from collections.abc import Sequence
 from typing import Any
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from glue_ray_magics.train.driver.placement import Seat, Shape, live_nodes
+from glue_ray_magics.train.core.framework import Framework
+from glue_ray_magics.train.core.messages import Call
+from glue_ray_magics.train.core.places import Place
+from glue_ray_magics.train.driver.placement import Shape, live_nodes
 from glue_ray_magics.train.errors import TrainingError, WorkerDiedError
-from glue_ray_magics.train.keras.strategy import ports
 from glue_ray_magics.train.worker.actor import Worker
 
 _START_SECONDS = 300
@@ -23,37 +24,39 @@ _TOKEN_MEMORY = 2**20
 
 
 class Group:
-    def __init__(self, shape: Shape, seats: list[Seat]) -> None:
+    """The session's handles on its workers. A `Runner` has one at a time."""
+
+    def __init__(self, shape: Shape, places: list[Place], frameworks: Sequence[Framework]) -> None:
         self.shape = shape
-        self.seats = seats
+        self.places = places
         self.pids: list[int] = []
         self._job = ray.get_runtime_context().get_job_id()
         actor = ray.remote(Worker)
         self.workers = [
             actor.options(
                 num_cpus=0,
-                num_gpus=seat.gpus,
+                num_gpus=place.gpus,
                 memory=_TOKEN_MEMORY,
                 max_concurrency=6,
                 max_restarts=0,
-                scheduling_strategy=NodeAffinitySchedulingStrategy(seat.node.id, soft=False),
-            ).remote(worker_environment(seat), shape.cpus, seat)
-            for seat in seats
+                scheduling_strategy=NodeAffinitySchedulingStrategy(place.node.id, soft=False),
+            ).remote(_environment(place, frameworks), shape.cpus, place)
+            for place in places
         ]
         try:
-            self._connect()
+            self.pids = self._await(self.call_all(Call.PROCESS_ID))
+            ranks = range(len(places))
+            self._await([self.call(r, Call.JOIN, r, self.workers, frameworks) for r in ranks])
         except BaseException:
             self.stop()
             raise
 
-    def _connect(self) -> None:
-        hosts = [seat.node.host for seat in self.seats]
-        ready = self._await([worker.prepare.remote() for worker in self.workers])
-        self.pids = [pid for _, pid in ready]
-        addresses = [ports.address(host, port) for host, (port, _) in zip(hosts, ready)]
-        self._await(
-            [w.join.remote(index, self.workers, addresses) for index, w in enumerate(self.workers)]
-        )
+    def call(self, rank: int, call: Call, *args: object) -> Any:
+        """Returns Ray's reference to the answer."""
+        return getattr(self.workers[rank], call.value).remote(*args)
+
+    def call_all(self, call: Call, *args: object) -> list[Any]:
+        return [self.call(rank, call, *args) for rank in range(len(self.workers))]
 
     def _await(self, calls: list[Any]) -> list[Any]:
         pending, deadline = calls, time.monotonic() + _START_SECONDS
@@ -75,11 +78,10 @@ class Group:
                 )
         return list(ray.get(calls))
 
-    def ask_all(self, method: str, seconds: float, *args: Any) -> list[Any] | None:
+    def ask_all(self, call: Call, seconds: float, *args: object) -> list[Any] | None:
         """Every worker's answer; None if any fails or is late."""
         try:
-            calls = [getattr(worker, method).remote(*args) for worker in self.workers]
-            return list(ray.get(calls, timeout=seconds))
+            return list(ray.get(self.call_all(call, *args), timeout=seconds))
         except ray.exceptions.RayError:
             return None
 
@@ -92,7 +94,7 @@ class Group:
         """What has happened to the group since it was last used, if anything."""
         if not self.is_connected:
             return "Ray was shut down, and the workers with it."
-        for index, call in enumerate([worker.ping.remote() for worker in self.workers]):
+        for index, call in enumerate(self.call_all(Call.PROCESS_ID)):
             try:
                 ray.get(call, timeout=30)
             except ray.exceptions.RayError as error:
@@ -100,13 +102,13 @@ class Group:
         return None
 
     def describe(self, index: int) -> str:
-        node = self.seats[index].node
+        node = self.places[index].node
         process = f"process {self.pids[index]} " if self.pids else ""
         return f"Rank {index} ({process}on node {node.id[:8]} at {node.host})"
 
     def death_of(self, index: int, error: Exception | None) -> WorkerDiedError:
         text = str(error).lower()
-        if self.seats[index].node not in live_nodes() or "node has died" in text:
+        if self.places[index].node not in live_nodes() or "node has died" in text:
             cause = "died with its node."
         elif isinstance(error, ray.exceptions.OutOfMemoryError) or "low on memory" in text:
             cause = "was killed by Ray, because its node ran out of memory. Use less data at once."
@@ -123,10 +125,9 @@ class Group:
                 ray.kill(worker)
 
 
-def worker_environment(seat: Seat) -> dict[str, str]:
-    """Makes a worker's `tf.keras` the driver's, and hides GPUs that it was not given."""
-    legacy = os.environ.get("TF_USE_LEGACY_KERAS", "0")
-    if "tensorflow" in sys.modules:
-        # The variable may have changed since TensorFlow read it.
-        legacy = str(int(sys.modules["tensorflow"].keras.Model.__module__.startswith("tf_keras")))
-    return {"TF_USE_LEGACY_KERAS": legacy, **({} if seat.gpus else {"CUDA_VISIBLE_DEVICES": "-1"})}
+def _environment(place: Place, frameworks: Sequence[Framework]) -> dict[str, str]:
+    # Ray hides the GPUs that a worker was not given only if it was given some.
+    environment = {} if place.gpus else {"CUDA_VISIBLE_DEVICES": "-1"}
+    for framework in frameworks:
+        environment.update(framework.worker_environment())
+    return environment

@@ -6,31 +6,39 @@ import types
 from dataclasses import dataclass, field
 from typing import Any
 
-from glue_ray_magics.keras_state.pickling import SymbolicTensorError
+from glue_ray_magics.common.cloud_pickle import UnpicklableError
 from glue_ray_magics.train.core import packing
 from glue_ray_magics.train.core.messages import RESULT, Returns
-from glue_ray_magics.train.core.names import CellNames
+from glue_ray_magics.train.core.names import CellNames, Usage
 from glue_ray_magics.train.core.packing import Fingerprint, Packed, Packer
 from glue_ray_magics.train.errors import TravelError
 
 
 @dataclass
 class Shipment:
-    parcel: dict[str, Packed] = field(default_factory=dict)
-    marks: dict[str, Fingerprint] = field(default_factory=dict)  # of what is in the parcel
+    """What the workers need for one cell."""
+
+    payloads: dict[str, Packed] = field(default_factory=dict)
+    marks: dict[str, Fingerprint] = field(default_factory=dict)  # of what is in the payloads
     drop: list[str] = field(default_factory=list)
     imports: list[str] = field(default_factory=list)
-    reads: set[str] = field(default_factory=set)
+    usage: Usage = field(default_factory=Usage)
+    modes: dict[str, str] = field(default_factory=dict)
     # Could not be sent, but the cell may assign them before it reads them.
     withheld: dict[str, TravelError] = field(default_factory=dict)
 
 
 class Mirror:
-    def __init__(self, namespace: dict[str, Any], hidden: dict[str, Any] | None = None) -> None:
+    """The runner asks it what to send before a cell, and gives it what comes back."""
+
+    def __init__(self, packer: Packer, hidden: dict[str, Any] | None = None) -> None:
         """`hidden` holds what the shell itself put into the namespace."""
-        self._namespace = namespace
+        self._namespace = packer.namespace
         self._hidden = {} if hidden is None else hidden
-        self._packer = Packer(namespace)
+        self._packer = packer
+        self._last = Shipment()
+        # The session cannot look into a value that stayed on the workers, but it saw its cell.
+        self._made_with: dict[str, Usage] = {}
         # The session's value of each name, as it was when the workers' copy was last in step.
         self._marks: dict[str, Fingerprint] = {}
         self._shared: set[str] = set()
@@ -50,34 +58,43 @@ class Mirror:
     def prepare(self, names: CellNames) -> Shipment:
         shipment, packs, marks = Shipment(), {}, {}
         read: dict[str, Any] = {}
-        attributes, pending = set(names.attributes), set(names.reads)
-        while pending:
-            name = pending.pop()
-            shipment.reads.add(name)
+        usage, seen = names.usage, set(self._packer.reserved)
+        while pending := usage.reads - seen:
+            name = min(pending)
+            seen.add(name)
+            if name in self.only_on_workers:
+                made_with = self._made_with.get(name, Usage())
+                usage |= Usage(made_with.reads & self._packer.reserved, made_with.words)
             if name.startswith("__") or not self._has(name):
                 continue
             packed, marks[name] = self._mark(name, read)
             if isinstance(packed, Packed):
                 packs[name] = packed
-                attributes |= packed.attributes
-                pending |= packed.references - shipment.reads
+                usage |= packed.usage
             elif marks[name] != self._marks.get(name):
                 shipment.withheld[name] = _cannot_travel(name, self._namespace[name], packed)
         for name in sorted(shipment.withheld.keys() - names.assigns):
             raise shipment.withheld[name]
+        shipment.usage = usage
+        for framework in self._packer.frameworks:
+            if (mode := framework.mode_for(usage)) is not None:
+                shipment.modes[framework.name] = mode
+        if shipment.modes != self._last.modes:
+            self.forget(set())
         changed = {name for name in packs if marks[name] != self._marks.get(name)}
         if any(marks[name].stateful for name in changed):
             # Sent together, they arrive sharing the layers and variables that they share here.
             changed |= {n for n in packs if marks[n].stateful} - self.only_on_workers
-        shipment.parcel = {name: packs[name] for name in sorted(changed)}
+        shipment.payloads = {name: packs[name] for name in sorted(changed)}
         shipment.marks = {name: marks[name] for name in changed}
         shipment.drop = sorted((self._shared - self._namespace.keys()) | shipment.withheld.keys())
         for name in packs:
             if isinstance(self._namespace[name], types.ModuleType):
-                shipment.imports += packing.submodules(self._namespace[name], attributes)
+                shipment.imports += packing.submodules(self._namespace[name], usage.words)
         return shipment
 
     def sent(self, shipment: Shipment) -> None:
+        self._last = Shipment(usage=shipment.usage, modes=shipment.modes)
         if any(mark.stateful for mark in shipment.marks.values()):
             self.forget(set())
         for name in shipment.drop:
@@ -91,7 +108,7 @@ class Mirror:
 
         Returns the value of the cell's last expression, and why each name that stayed did so.
         """
-        loaded, failed = self._packer.unpack(returns.parcel, in_place=True)
+        loaded, failed = self._packer.unpack(returns.payloads, in_place=True)
         result = loaded.pop(RESULT, None)
         failed.pop(RESULT, None)
         stayed = {**returns.stayed, **{name: f"{error!r} here" for name, error in failed.items()}}
@@ -101,6 +118,7 @@ class Mirror:
         self._shared = (self._shared | loaded.keys()) - stayed.keys()
         self.only_on_workers -= {*loaded, *returns.deleted}
         self.only_on_workers |= stayed.keys() | (uneven - self._namespace.keys())
+        self._made_with.update(dict.fromkeys([*stayed, *uneven], self._last.usage))
         read: dict[str, Any] = {}
         for name in {*loaded, *stayed, *uneven, *returns.deleted}:
             self._marks.pop(name, None)
@@ -108,9 +126,9 @@ class Mirror:
                 self._marks[name] = self._mark(name, read)[1]
         return result, stayed
 
-    def restore(self, parcel: dict[str, Packed]) -> set[str]:
+    def restore(self, payloads: dict[str, Packed]) -> set[str]:
         """Take in a model's snapshot. Returns the names that the session now has from it."""
-        loaded, _ = self._packer.unpack(parcel, in_place=True)
+        loaded, _ = self._packer.unpack(payloads, in_place=True)
         loaded.pop(RESULT, None)
         self._namespace.update(loaded)
         self.only_on_workers -= loaded.keys()
@@ -133,12 +151,9 @@ class Mirror:
 
 
 def _cannot_travel(name: str, value: Any, error: Exception) -> TravelError:
-    if "tf.data" in str(error):
-        advice = "Build the pipeline inside the cell, or pass the arrays that it is made from."
-    elif isinstance(error, SymbolicTensorError):
-        advice = "Make the model from it in an ordinary cell, or build all of it inside this one."
-    else:
-        advice = "Create it inside the cell; it then stays on the workers for later cells."
+    advice = "Create it inside the cell; it then stays on the workers for later cells."
+    if isinstance(error, UnpicklableError) and error.advice:
+        advice = error.advice
     return TravelError(
         f"The cell needs `{name}` ({type(value).__name__}), which cannot be sent to the workers: "
         f"{error}. {advice}"

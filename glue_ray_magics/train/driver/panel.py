@@ -16,6 +16,8 @@ _MOST_POINTS = 200
 
 @dataclass
 class Panel:
+    """One fit so far. The supervisor updates it, and the screen draws it."""
+
     fit: FitStarted
     epochs: list[Progress] = field(default_factory=list)
     current: Progress | None = None

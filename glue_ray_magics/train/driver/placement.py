@@ -9,6 +9,7 @@ from typing import Any, Callable
 import ray
 
 from glue_ray_magics.link.errors import ResourceError
+from glue_ray_magics.train.core.places import Node, Place
 
 # How many nodes the session may have. Unset in a plain script, which uses those that exist.
 NODE_LIMIT = "GLUE_RAY_NODE_LIMIT"
@@ -24,21 +25,6 @@ class Shape:
     workers: int | None = None
     cpus: int | None = None
     gpus: int | None = None
-
-
-@dataclass(frozen=True)
-class Node:
-    id: str
-    host: str
-    cpus: float
-    gpus: float
-
-
-@dataclass(frozen=True)
-class Seat:
-    node: Node
-    gpus: int
-    neighbours: int  # the group's workers on this node, this one included
 
 
 def live_nodes() -> list[Node]:
@@ -57,7 +43,7 @@ def node_limit() -> int | None:
     return min((int(limit) for limit in limits if limit), default=None)
 
 
-def assign_seats(shape: Shape, nodes: list[Node], limit: int | None) -> list[Seat]:
+def assign_places(shape: Shape, nodes: list[Node], limit: int | None) -> list[Place]:
     """One worker to a node, and round again if more workers were asked for than there are nodes."""
     gpus = int(any(node.gpus >= 1 for node in nodes)) if shape.gpus is None else shape.gpus
     fitting = [n for n in nodes if n.gpus >= gpus and n.cpus >= (shape.cpus or 0)][:limit]
@@ -67,34 +53,34 @@ def assign_seats(shape: Shape, nodes: list[Node], limit: int | None) -> list[Sea
             f"{_describe(nodes)}. Ask for less, or use a cluster with larger nodes."
         )
     room = [int(node.gpus // gpus) if gpus else shape.workers or 1 for node in fitting]
-    places = [node for turn in range(max(room)) for node, n in zip(fitting, room) if turn < n]
+    turns = [node for turn in range(max(room)) for node, n in zip(fitting, room) if turn < n]
     count = shape.workers or len(fitting)
-    if count > len(places):
+    if count > len(turns):
         if shape.gpus is None:
-            return assign_seats(Shape(shape.workers, shape.cpus, 0), nodes, limit)
+            return assign_places(Shape(shape.workers, shape.cpus, 0), nodes, limit)
         raise ResourceError(
             f"{count} workers with {gpus} GPUs each do not fit. The nodes have {_describe(nodes)}."
         )
-    return [Seat(node, gpus, places[:count].count(node)) for node in places[:count]]
+    return [Place(node, gpus, turns[:count].count(node)) for node in turns[:count]]
 
 
 def _describe(nodes: list[Node]) -> str:
     return "; ".join(f"{node.cpus:g} CPUs and {node.gpus:g} GPUs" for node in nodes) or "no CPUs"
 
 
-def find_seats(shape: Shape, notice: Callable[[str], None]) -> list[Seat]:
+def find_places(shape: Shape, notice: Callable[[str], None]) -> list[Place]:
     limit = node_limit()
     wanted = min(shape.workers or limit or 0, limit or 0)
     if len(live_nodes()) < wanted:
         _summon_nodes(wanted, shape)
     nodes = live_nodes()
-    seats = assign_seats(shape, nodes, limit)
+    places = assign_places(shape, nodes, limit)
     if len(nodes) < wanted:
         notice(
             f"Only {len(nodes)} of {wanted} nodes are up, so the workers use those. "
             "Once more have joined, %%distributed --restart spreads over them."
         )
-    return seats
+    return places
 
 
 def _summon_nodes(count: int, shape: Shape) -> None:

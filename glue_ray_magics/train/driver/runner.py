@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import itertools
 import os
+from collections.abc import Sequence
 from typing import Any
 
 import ray
 
 from glue_ray_magics.train.core import names
-from glue_ray_magics.train.core.messages import Cell, Progress, Returns
-from glue_ray_magics.train.core.packing import remember_source
+from glue_ray_magics.train.core.framework import Framework
+from glue_ray_magics.train.core.messages import Call, Cell, Progress, Returns
+from glue_ray_magics.train.core.packing import Packer, remember_source
 from glue_ray_magics.train.driver import placement
 from glue_ray_magics.train.driver.group import Group
 from glue_ray_magics.train.driver.mirror import Mirror, Shipment
@@ -19,17 +21,25 @@ from glue_ray_magics.train.driver.screen import Screen
 from glue_ray_magics.train.driver.stalls import stall_timeout
 from glue_ray_magics.train.driver.supervisor import Supervisor
 from glue_ray_magics.train.errors import TravelError, WorkerDiedError, WorkerError
+from glue_ray_magics.train.frameworks import FRAMEWORKS
 
 _numbers = itertools.count(1)
 
 
 class Runner:
+    """What `%%distributed` and the two trainer classes run their cells with."""
+
     def __init__(
-        self, namespace: dict[str, Any], hidden: dict[str, Any] | None = None, quiet: bool = False
+        self,
+        namespace: dict[str, Any],
+        hidden: dict[str, Any] | None = None,
+        quiet: bool = False,
+        frameworks: Sequence[Framework] = FRAMEWORKS,
     ) -> None:
         """A `quiet` runner says nothing about its workers and their variables."""
         self._namespace = namespace
-        self._mirror = Mirror(namespace, hidden)
+        self._packer = Packer(namespace, frameworks)
+        self._mirror = Mirror(self._packer, hidden)
         self._quiet = quiet
         self._screen = Screen()
         self.group: Group | None = None
@@ -48,7 +58,7 @@ class Runner:
         filename = f"<distributed cell {number}>"
         remember_source(filename, source.splitlines(keepends=True))
         compile(source, filename, "exec", dont_inherit=True)
-        cell_names, patience = names.analyse(source), stall_timeout()
+        cell_names, patience = names.analyse(source, self._packer.reserved), stall_timeout()
         self._retire_unfit_group(shape)
         shipment = self._mirror.prepare(cell_names)
         group = self.group or self._start(shape)
@@ -58,10 +68,11 @@ class Runner:
             filename,
             scope,
             os.getcwd(),
-            shipment.parcel,
+            shipment.payloads,
             shipment.drop,
             shipment.imports,
-            shipment.reads,
+            shipment.usage,
+            shipment.modes,
             bring_back,
         )
         supervisor = Supervisor(group, self._screen, patience)
@@ -71,7 +82,8 @@ class Runner:
             supervisor.close("done")
             return self._bring_back(group, supervisor, with_state=True)[0]
         except BaseException as error:
-            self._recover(group, supervisor, error, shipment.reads | cell_names.assigns, cell_names)
+            touched = set(shipment.usage.reads | cell_names.assigns)
+            self._recover(group, supervisor, error, touched, cell_names)
             cause = _withheld_name(error, shipment)
             if cause is not None:
                 raise cause from None
@@ -113,22 +125,22 @@ class Runner:
 
     def _would_match(self, shape: Shape, group: Group) -> bool:
         nodes, limit = placement.live_nodes(), placement.node_limit()
-        seats = placement.assign_seats(shape, nodes, limit)
+        places = placement.assign_places(shape, nodes, limit)
         could_grow = shape.workers is None and len(nodes) < (limit or 0)
-        return shape.cpus == group.shape.cpus and seats == group.seats and not could_grow
+        return shape.cpus == group.shape.cpus and places == group.places and not could_grow
 
     def _start(self, shape: Shape) -> Group:
         if not ray.is_initialized():
             ray.init()
-        seats = placement.find_seats(shape, self._screen.notice)
+        places = placement.find_places(shape, self._screen.notice)
         if not self._quiet:
-            workers, nodes = len(seats), len({seat.node for seat in seats})
+            workers, nodes = len(places), len({place.node for place in places})
             print(f"Starting {_count(workers, 'worker')} on {_count(nodes, 'node')}.", flush=True)
         try:
-            self.group = Group(shape, seats)
+            self.group = Group(shape, places, self._packer.frameworks)
         except WorkerDiedError:
             # Ray lists a dead node as alive for some seconds, so one may have been chosen.
-            if {seat.node for seat in seats} <= set(placement.live_nodes()):
+            if {place.node for place in places} <= set(placement.live_nodes()):
                 raise
             return self._start(shape)
         return self.group
@@ -138,7 +150,7 @@ class Runner:
     ) -> tuple[Any, set[str]]:
         """The value of the last expression, and the names that came."""
         try:
-            returns: Returns = ray.get(group.workers[0].collect.remote(with_state))
+            returns: Returns = ray.get(group.call(0, Call.COLLECT, with_state))
         except ray.exceptions.RayActorError as error:
             raise group.death_of(0, error) from None
         assigned = [done.assigned for done in supervisor.finished.values()]
@@ -153,7 +165,7 @@ class Runner:
                 )
         if returns.result_text is not None:
             print(returns.result_text)
-        return result, returns.parcel.keys() - stayed.keys()
+        return result, returns.payloads.keys() - stayed.keys()
 
     def _recover(
         self,
@@ -180,8 +192,8 @@ class Runner:
             group.stop()
         supervisor.close("interrupted" if isinstance(error, KeyboardInterrupt) else "failed")
         for fit in () if has_models else supervisor.fits:
-            if fit.parcel:
-                saved |= self._mirror.restore(fit.parcel)
+            if fit.payloads:
+                saved |= self._mirror.restore(fit.payloads)
                 if fit.panel.epochs:
                     epoch = fit.panel.epochs[-1].epoch + 1
                     self._say(

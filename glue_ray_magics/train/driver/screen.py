@@ -18,6 +18,8 @@ _REMEMBERED_LINES = 100_000
 
 
 class Screen:
+    """The output of one cell. The runner makes it, and the supervisor writes to it."""
+
     def __init__(self) -> None:
         shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
         self._publisher = shell.display_pub if shell and hasattr(shell, "kernel") else None

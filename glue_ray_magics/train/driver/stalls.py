@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 
 from glue_ray_magics.link.errors import SettingError
-from glue_ray_magics.train.core.messages import Status
+from glue_ray_magics.train.core.messages import Status, Wait
 from glue_ray_magics.train.errors import StallError, name_ranks
 
 TIMEOUT_VARIABLE = "GLUE_RAY_STALL_TIMEOUT"
@@ -27,6 +27,8 @@ def stall_timeout() -> float:
 
 
 class StallWatch:
+    """The supervisor tells it each rank's status, and asks it what to say."""
+
     def __init__(self, size: int, timeout: float, now: float) -> None:
         self.statuses = [Status()] * size
         self._timeout = timeout
@@ -38,7 +40,7 @@ class StallWatch:
     def hear(self, rank: int, status: Status, now: float) -> None:
         before = self.statuses[rank]
         if (status.moves, status.blocked) != (before.moves, before.blocked) or (
-            status.blocked == "graph" and status.line != before.line
+            status.blocked is Wait.STEP and status.line != before.line
         ):
             self._since[rank] = now
         self.statuses[rank], self._heard[rank] = status, now
@@ -64,11 +66,11 @@ class StallWatch:
         elif self._finished:
             finished = name_ranks([*self._finished])
             text = f"{self._where(waiting, now)}, and {finished} finished the cell"
-        elif all(self.statuses[rank].blocked == "graph" for rank in waiting):
+        elif all(self.statuses[rank].blocked is Wait.STEP for rank in waiting):
             return None  # Perhaps just a long step on a GPU.
         else:
             text = self._where(waiting, now)
-        need_peers = all(self.statuses[rank].blocked == "peers" for rank in waiting)
+        need_peers = all(self.statuses[rank].blocked is Wait.PEERS for rank in waiting)
         is_certain = need_peers and self._finished and not late
         if is_certain and seconds > DEADLOCK_SECONDS:
             raise StallError(

@@ -5,18 +5,18 @@ from __future__ import annotations
 import dataclasses
 import time
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Callable
 
 import ray
 
 from glue_ray_magics.train import errors
 from glue_ray_magics.train.core import messages as m
 from glue_ray_magics.train.core.packing import Packed
+from glue_ray_magics.train.driver import session_files
 from glue_ray_magics.train.driver.group import Group
 from glue_ray_magics.train.driver.panel import Panel
 from glue_ray_magics.train.driver.screen import RankOutput, Screen
 from glue_ray_magics.train.driver.stalls import StallWatch
-from glue_ray_magics.train.worker import files
 
 # After one rank fails: how long the others get to fail alike, to stop, and to prove sound.
 _ALIKE_SECONDS = 0.5
@@ -28,21 +28,25 @@ _CAUSE_SECONDS = 7.0
 
 @dataclass(eq=False)
 class Fit:
+    """One fit of the cell, and the model to fall back on if its workers die."""
+
     panel: Panel
-    parcel: dict[str, Packed] | None = None  # the model as of its last finished epoch
+    payloads: dict[str, Packed] | None = None  # the model as of its last finished epoch
     ended: bool = False
 
     def keep(self, snapshot: m.Snapshot | None) -> None:
         if snapshot is not None:
-            self.parcel = {
+            self.payloads = {
                 name: dataclasses.replace(
                     packed, values={t: snapshot.values.get(t, v) for t, v in packed.values.items()}
                 )
-                for name, packed in (snapshot.parcel or self.parcel or {}).items()
+                for name, packed in (snapshot.payloads or self.payloads or {}).items()
             }
 
 
 class Supervisor:
+    """Polls the ranks during one cell and acts on their events. The runner makes one per cell."""
+
     def __init__(self, group: Group, screen: Screen, stall_seconds: float) -> None:
         self._group = group
         self._screen = screen
@@ -58,7 +62,7 @@ class Supervisor:
     def run(self, cell: m.Cell) -> None:
         """Returns when all ranks have finished well. Otherwise raises, and `stop` must follow."""
         shared = ray.put(cell)
-        begun = [worker.begin.remote(shared) for worker in self._group.workers]
+        begun = self._group.call_all(m.Call.BEGIN, shared)
         self._polls = {call: rank for rank, call in enumerate(begun)}
         while not self._all_finished() and not self._has_fault():
             self._pump()
@@ -73,15 +77,17 @@ class Supervisor:
         if self._deaths:
             return False
         if not self._all_finished():
-            begun = self._group.ask_all("hold", _STOP_SECONDS)
+            begun = self._group.ask_all(m.Call.HOLD, _STOP_SECONDS)
             if begun is None or any(done.steps < max(begun) for done in self.finished.values()):
                 return False  # Some rank is inside a step that another will never join.
-            self._group.ask_all("stop_at", _STOP_SECONDS, max(begun))
+            self._group.ask_all(m.Call.STOP_AT, _STOP_SECONDS, max(begun))
             # An interrupt may have cost us a poll's answer; an extra poll does no harm.
             for rank in set(range(len(begun))) - set(self._polls.values()) - self.finished.keys():
                 self._poll(rank)
             self._pump_for(_STOP_SECONDS, self._all_finished)
-        return self._all_finished() and all(self._group.ask_all("is_sound", _PROBE_SECONDS) or [0])
+        return self._all_finished() and all(
+            self._group.ask_all(m.Call.IS_SOUND, _PROBE_SECONDS) or [0]
+        )
 
     def close(self, outcome: str) -> None:
         for output in self._output.values():
@@ -124,13 +130,13 @@ class Supervisor:
         message = f"{first.kind} on {errors.name_ranks(ranks)}: {first.message}"
         return errors.WorkerError(message.rstrip(": "), ranks, first.kind, first.trace)
 
-    def _pump_for(self, seconds: float, enough: Any) -> None:
+    def _pump_for(self, seconds: float, enough: Callable[[], bool]) -> None:
         deadline = time.monotonic() + seconds
         while self._polls and not enough() and time.monotonic() < deadline:
             self._pump()
 
     def _poll(self, rank: int) -> None:
-        self._polls[self._group.workers[rank].poll.remote(self._answers[rank])] = rank
+        self._polls[self._group.call(rank, m.Call.POLL, self._answers[rank])] = rank
         self._answers[rank] = {}
 
     def _pump(self) -> None:
@@ -159,7 +165,7 @@ class Supervisor:
             panel.workers = self._worker_states(None)
             self._screen.draw(panel)
 
-    def _handle(self, rank: int, event: Any) -> Any:
+    def _handle(self, rank: int, event: m.Event) -> Any:
         if isinstance(event, m.Question):
             try:
                 answer = self._handle(rank, event.event)
@@ -173,9 +179,9 @@ class Supervisor:
         elif isinstance(event, m.Notice):
             self._screen.notice(event.text)
         elif isinstance(event, m.WriteFiles):
-            files.write_files(event)
+            session_files.write_files(event)
         elif isinstance(event, m.ReadFiles):
-            return files.read_files(event)
+            return session_files.read_files(event)
         elif isinstance(event, m.Finished):
             self.finished[rank] = event
             self._watch.finish(rank, time.monotonic())
@@ -193,8 +199,8 @@ class Supervisor:
         fit.keep(event.snapshot)
         # A cell that fits in a loop must not pile up a model for each turn.
         for earlier in self.fits[: self.fits.index(fit)]:
-            if earlier.parcel and fit.parcel and earlier.parcel.keys() <= fit.parcel.keys():
-                earlier.parcel = None
+            if earlier.payloads and fit.payloads and earlier.payloads.keys() <= fit.payloads.keys():
+                earlier.payloads = None
         if isinstance(event, m.EpochEnded):
             fit.panel.epochs.append(event.progress)
             self._screen.draw(fit.panel)
@@ -209,7 +215,7 @@ class Supervisor:
 
     def _worker_states(self, final: str | None) -> list[str]:
         states, failures = [], self._failures(echoes=False)
-        for rank, (seat, status) in enumerate(zip(self._group.seats, self._watch.statuses)):
+        for rank, (place, status) in enumerate(zip(self._group.places, self._watch.statuses)):
             if rank in self._deaths:
                 state = "died"
             elif rank in failures:
@@ -217,6 +223,6 @@ class Supervisor:
             elif self._watch.is_silent(rank, time.monotonic()):
                 state = "does not answer"
             else:
-                state = final or ("waiting" if status.blocked == "peers" else status.activity)
-            states.append(f"{state}, on node {seat.node.id[:8]} at {seat.node.host}")
+                state = final or ("waiting" if status.blocked is m.Wait.PEERS else status.activity)
+            states.append(f"{state}, on node {place.node.id[:8]} at {place.node.host}")
         return states

@@ -9,43 +9,43 @@ import functools
 import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from types import ModuleType
 from typing import Any, Callable
 
 import tensorflow as tf
-import wrapt
 
 from glue_ray_magics.keras_state.models import is_keras_model
-from glue_ray_magics.train.core.rank import Rank
+from glue_ray_magics.train.data import batches
 from glue_ray_magics.train.errors import TrainingError
-from glue_ray_magics.train.keras import tf_private
+from glue_ray_magics.train.keras import inputs, tf_private
 from glue_ray_magics.train.keras.strategy import gradients, loss_scaling, statistics
 from glue_ray_magics.train.keras.strategy.loops import Loops
-from glue_ray_magics.train.worker.files import SessionFiles
-from glue_ray_magics.train.worker.workspace import Workspace
+from glue_ray_magics.train.keras.strategy.server import Server
+from glue_ray_magics.train.worker.host import Host
 
 # Keras 2's options for reading a generator in parallel; rank 0 reads ahead instead.
 _IGNORED = ("max_queue_size", "workers", "use_multiprocessing")
 _PATH_NAMES = ("filepath", "export_dir")
 
 
-def install(rank: Rank, workspace: Workspace, files: SessionFiles) -> None:
-    tf_private.let_mirrored_variables_be_numbers()
-    patcher = _Patcher(rank, workspace, files)
-    tf.saved_model.save = patcher.saver(tf.saved_model.save)
-    tf.keras.Model  # noqa: B018 - loads whichever Keras `tf.keras` is
-    # The other version is patched if a cell ever imports it.
-    for package in ("tf_keras", "keras"):
-        wrapt.register_post_import_hook(patcher.patch, package)
+class Patcher:
+    """The member gives it TensorFlow and each Keras, as a cell imports them."""
 
+    def __init__(self, host: Host, server: Server) -> None:
+        self._host = host
+        self._server = server
+        self._rank, self._workspace, self._files = host.rank, host.workspace, host.files
 
-class _Patcher:
-    def __init__(self, rank: Rank, workspace: Workspace, files: SessionFiles) -> None:
-        self._rank = rank
-        self._workspace = workspace
-        self._files = files
+    def patch(self, module: ModuleType) -> None:
+        if module is not tf:
+            self._patch_keras(module)
+            return
+        batches.SPECIAL_ARRAYS.update(inputs.SPECIAL_ARRAYS)
+        tf_private.let_mirrored_variables_be_numbers()
+        tf.saved_model.save = self.saver(tf.saved_model.save)
 
-    def patch(self, keras: Any) -> None:
-        loops = Loops(self._rank, self._workspace, self._files, keras)
+    def _patch_keras(self, keras: Any) -> None:
+        loops = Loops(self._host, self._server, keras)
         model = keras.Model
         methods: dict[str, Callable[..., Any]] = {
             "fit": loops.fit,
@@ -70,7 +70,7 @@ class _Patcher:
         loss_scaling.mend(keras)
 
     def _is_shared(self, model: Any) -> bool:
-        strategy = self._rank.strategy
+        strategy = self._server.strategy
         if not is_keras_model(model) or model.distribute_strategy is not strategy:
             return False
         weights = map(statistics.tf_variable, model.weights if model.built else ())

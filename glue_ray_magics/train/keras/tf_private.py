@@ -8,11 +8,12 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
-import pickle
 import sys
 import weakref
 from collections.abc import Iterator
 from typing import Any
+
+from glue_ray_magics.common.cloud_pickle import UnpicklableError
 
 _graphs: weakref.WeakKeyDictionary[Any, bytes] = weakref.WeakKeyDictionary()
 _local_readers = 0
@@ -36,17 +37,20 @@ def dataset_graph(dataset: Any) -> bytes:
                 strip_device_assignment=True, external_state_policy=policy
             ).numpy()
         except tf.errors.OpError as error:
-            raise pickle.PicklingError(
-                "it is a tf.data pipeline that TensorFlow cannot serialise"
-            ) from error
+            raise _stuck("TensorFlow cannot serialise") from error
         functions = tf.compat.v1.GraphDef.FromString(data).library.function
         if any("PyFunc" in node.op for function in functions for node in function.node_def):
-            raise pickle.PicklingError("it is a tf.data pipeline that calls Python code")
+            raise _stuck("calls Python code")
         resource = tf.resource.as_datatype_enum
         if any(arg.type == resource for f in functions for arg in f.signature.input_arg):
-            raise pickle.PicklingError("it is a tf.data pipeline that uses a variable or a table")
+            raise _stuck("uses a variable or a table")
         _graphs[dataset] = data
     return _graphs[dataset]
+
+
+def _stuck(reason: str) -> UnpicklableError:
+    advice = "Build the pipeline inside the cell, or pass the arrays that it is made from."
+    return UnpicklableError(f"it is a tf.data pipeline that {reason}", advice)
 
 
 def dataset_from_graph(graph: bytes, element_spec: Any) -> Any:
@@ -67,6 +71,33 @@ def is_sharded_by_hand(dataset: Any) -> bool:
             return True
         pending += step._inputs()
     return False
+
+
+@contextlib.contextmanager
+def late_collectives() -> Iterator[None]:
+    """Lets a strategy start in a process that has used TensorFlow already.
+
+    TensorFlow refuses, since the variables and pipelines made so far stop working. The session
+    sends those again.
+    """
+    context = importlib.import_module("tensorflow.python.eager.context").context()
+    stock = context.configure_collective_ops
+
+    def configure(*args: Any, **kwargs: Any) -> None:
+        handle, context._context_handle = context._context_handle, None
+        try:
+            stock(*args, **kwargs)
+        finally:
+            context._context_handle = handle
+
+    context.configure_collective_ops = configure
+    try:
+        yield
+    finally:
+        del context.configure_collective_ops
+    if "keras.src.backend.common.global_state" in sys.modules:
+        state = sys.modules["keras.src.backend.common.global_state"]
+        state.set_global_attribute("global_seed_generator", None)
 
 
 @contextlib.contextmanager

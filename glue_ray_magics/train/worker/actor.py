@@ -1,16 +1,13 @@
-"""The actor that keeps TensorFlow, one strategy and a namespace alive between cells.
+"""The actor that keeps a namespace, and the frameworks that it uses, alive between cells.
 
-Cells run in one lasting thread, because TensorFlow and Keras keep state per thread. The actor's
-own threads stay free to report on that thread, take its mail and interrupt it.
+Cells run in one lasting thread, because frameworks keep state per thread. The actor's
+own threads stay free to report on that thread, take its messages and interrupt it.
 """
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
-import gc
-import importlib.util
-import json
+import functools
 import linecache
 import os
 import queue
@@ -18,41 +15,48 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from concurrent.futures import Future
 from typing import Any, Callable
 
 import ray
 
 import glue_ray_magics
-from glue_ray_magics.keras_state import keras_mix
 from glue_ray_magics.link.errors import GlueRayError
-from glue_ray_magics.train.core.messages import Cell, Failure, Finished, Notice, Returns, Status
+from glue_ray_magics.train.core.framework import Framework
+from glue_ray_magics.train.core.messages import (
+    Cell,
+    Event,
+    Failure,
+    Finished,
+    Returns,
+    Status,
+    Wait,
+)
+from glue_ray_magics.train.core.places import Place
 from glue_ray_magics.train.core.rank import WAKE_SECONDS, Rank
-from glue_ray_magics.train.core.shared_sum import SharedSum
 from glue_ray_magics.train.data.shards import shard
-from glue_ray_magics.train.driver.placement import Seat
 from glue_ray_magics.train.errors import TrainingError
-from glue_ray_magics.train.keras import tf_private
-from glue_ray_magics.train.keras.strategy import ports
 from glue_ray_magics.train.worker import capture
 from glue_ray_magics.train.worker.files import SessionFiles
+from glue_ray_magics.train.worker.host import Host
+from glue_ray_magics.train.worker.members import Members
 from glue_ray_magics.train.worker.workspace import Workspace
 
 POLL_SECONDS = 0.25
 # Frames that a user need not see: ours, and the wrapper that Ray puts around an actor's methods.
 _HIDDEN = (glue_ray_magics.__path__[0], os.path.join(*ray.__path__, "util"))
-_ECHOES = ("UnavailableError", "AbortedError", "CancelledError", "DeadlineExceededError")
 
 
 class Worker:
-    def __init__(self, environment: dict[str, str], cpus: int | None, seat: Seat) -> None:
-        self._seat = seat
-        node_threads = int(os.environ.get("GLUE_RAY_NODE_THREADS") or seat.node.cpus)
-        threads = str(cpus or max(1, node_threads // seat.neighbours))
-        os.environ.update(environment, OMP_NUM_THREADS=threads, TF_NUM_INTRAOP_THREADS=threads)
+    """One rank's process. The session calls what `Call` names, and other ranks call `deliver`."""
+
+    def __init__(self, environment: dict[str, str], cpus: int | None, place: Place) -> None:
+        self._place = place
+        node_threads = int(os.environ.get("GLUE_RAY_NODE_THREADS") or place.node.cpus)
+        threads = str(cpus or max(1, node_threads // place.neighbours))
+        os.environ.update(environment, OMP_NUM_THREADS=threads)
         os.environ["MPLBACKEND"] = f"module://{__package__}.plot_backend"
-        os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
         self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = queue.SimpleQueue()
         self._load = time.monotonic(), time.process_time(), False
         self._interruptible = False
@@ -60,44 +64,18 @@ class Worker:
         self._thread = threading.Thread(target=self._serve, name="cells", daemon=True)
         self._thread.start()
 
-    def prepare(self) -> tuple[int, int]:
-        """Import TensorFlow, if there is one. Returns a free port for it, and the process id."""
-        self._has_tensorflow = importlib.util.find_spec("tensorflow") is not None
-        if self._has_tensorflow:
-            self._submit(lambda: importlib.import_module("tensorflow")).result()
-        self._port = ports.free_port(self._seat.node.host)
-        return self._port, os.getpid()
+    def process_id(self) -> int:
+        return os.getpid()
 
-    def join(self, index: int, workers: list[Any], addresses: list[str]) -> None:
+    def join(self, index: int, workers: list[Any], frameworks: Sequence[Framework]) -> None:
         self._peers = workers  # On old Ray, a method does not keep its actor's handle alive.
         self._rank = Rank(index, [worker.deliver.remote for worker in workers])
-        self._workspace = Workspace(reports=self._rank.is_chief)
+        self._workspace = Workspace(frameworks, reports=self._rank.is_chief)
         self._files = SessionFiles(self._rank)
-        cluster = {"cluster": {"worker": addresses}, "task": {"type": "worker", "index": index}}
-        os.environ["TF_CONFIG"] = json.dumps(cluster)
-        if self._has_tensorflow:
-            self._submit(self._start_tensorflow).result()
-
-    def _start_tensorflow(self) -> None:
-        from glue_ray_magics.train.keras import keras_patch
-        from glue_ray_magics.train.keras.strategy import steps
-
-        capture.quieten_frameworks()
-        self._rank.strategy = steps.make_strategy(self._seat.gpus)
-        if self._rank.size > 1 and not self._seat.gpus:
-            self._rank.shared_sum = SharedSum.connect(self._rank)
-        if self._seat.node.host == "127.0.0.1" and not ports.keep_to_loopback(self._port):
-            warning = (
-                f"TensorFlow listens on port {self._port} of every network interface, without "
-                "authentication, and this system would not let it be closed. Use a firewall."
-            )
-            self._rank.outbox.send(Notice(warning))
-        keras_patch.install(self._rank, self._workspace, self._files)
-        # A full collection over TensorFlow's modules would hold up every rank for 0.4 seconds.
-        gc.freeze()
-
-    def ping(self) -> None:
-        pass
+        for framework in frameworks:
+            framework.prepare_process(threads=int(os.environ["OMP_NUM_THREADS"]))
+        host = Host(self._rank, self._place, self._workspace, self._files)
+        self._members: Members = self._submit(lambda: Members(host, frameworks)).result()
 
     def deliver(self, key: Hashable, value: Any) -> None:
         self._rank.mailbox.put(key, value)
@@ -106,7 +84,7 @@ class Worker:
         self._rank.start_cell(cell.number)
         self._submit(lambda: self._run(cell))
 
-    def poll(self, answers: dict[int, Any]) -> tuple[list[Any], Status]:
+    def poll(self, answers: dict[int, Any]) -> tuple[list[Event], Status]:
         return self._rank.outbox.poll(answers, POLL_SECONDS), self._status()
 
     def collect(self, with_state: bool) -> Returns:
@@ -126,12 +104,8 @@ class Worker:
                 )
 
     def is_sound(self) -> bool:
-        """Whether the collectives still work after a failure. It hangs if the ranks disagree."""
-        if self._rank.strategy is None:
-            return True
-        from glue_ray_magics.train.keras.strategy import steps
-
-        return bool(self._submit(lambda: steps.collectives_work(self._rank)).result())
+        """Whether the frameworks still work after a failure. It may hang if they do not."""
+        return bool(self._submit(lambda: all(m.is_usable() for m in self._members)).result())
 
     def _submit(self, job: Callable[[], Any]) -> Future[Any]:
         future: Future[Any] = Future()
@@ -161,7 +135,7 @@ class Worker:
                 self._interruptible = True
                 with capture.captured(self._rank):
                     self._execute(cell)
-                # Mail from a rank that has finished must have arrived, or the wait for it would
+                # A finished rank's messages must have arrived, or the wait for them would
                 # look hopeless.
                 while self._rank.last_sent:
                     if ray.wait([self._rank.last_sent[-1]], timeout=WAKE_SECONDS)[0]:
@@ -169,7 +143,7 @@ class Worker:
             finally:
                 self._refuse_interrupts()
         except BaseException as error:
-            failure = _describe(error)
+            failure = _describe(error, self._members)
         self._files.clear()
         self._rank.activity = "failed" if failure else "finished"
         self._rank.outbox.send(Finished(self._workspace.assigned(), self._rank.gate.begun, failure))
@@ -181,17 +155,15 @@ class Worker:
             if cell.directory not in sys.path:
                 sys.path.append(cell.directory)
         workspace.namespace.update(
-            strategy=rank.strategy,
             rank=rank.index,
             world_size=rank.size,
-            shard=lambda data, **options: shard(rank, data, **options),
+            shard=functools.partial(shard, rank, self._members),
             display=capture.display,
             get_ipython=_no_ipython,
         )
-        scope = contextlib.nullcontext if rank.strategy is None else rank.strategy.scope
-        with scope(), rank.doing("receiving variables"):
+        with rank.doing("receiving variables"), self._members.receiving(cell):
             workspace.receive(cell)
-        with scope() if cell.scope else contextlib.nullcontext():
+        with self._members.running(cell):
             workspace.execute()
 
     def _is_busy(self) -> bool:
@@ -209,14 +181,13 @@ class Worker:
         stacks = {thread: _stack(frame) for thread, frame in sys._current_frames().items()}
         own = stacks.pop(self._thread.ident or 0)
         files = [filename for filename, _ in own]
-        # Another thread in the user's code is a generator or a `py_function` that the cell awaits.
+        # Another thread in the user's code is running input or a step's Python for the cell.
         elsewhere = [line for stack in stacks.values() if (line := _user_line(stack))]
-        blocked = None
-        is_busy = self._is_busy()
-        if rank.waiting or (tf_private.is_in_collective(files) and not is_busy):
-            blocked = "peers"
-        elif tf_private.is_in_graph(files) and not (elsewhere or is_busy):
-            blocked = "graph"
+        blocked = next(filter(None, (member.wait_in(files) for member in self._members)), None)
+        if self._is_busy() or (blocked is Wait.STEP and elsewhere):
+            blocked = None
+        if rank.waiting:
+            blocked = Wait.PEERS
         line = elsewhere[0] if elsewhere and not blocked else _user_line(own)
         return Status(rank.gate.begun + rank.received, rank.activity, blocked, line, rank.progress)
 
@@ -241,17 +212,13 @@ def _user_line(stack: list[tuple[str, int]]) -> str:
     return ""
 
 
-def _describe(error: BaseException) -> Failure:
+def _describe(error: BaseException, members: Members) -> Failure:
     summary = traceback.TracebackException.from_exception(error)
     summary.stack[:] = [frame for frame in summary.stack if not frame.filename.startswith(_HIDDEN)]
     # The summary's text, since `str(error)` runs the user's code and may raise in turn.
     kind, message = type(error).__name__, str(summary).strip()
-    if keras_mix.mixes_keras_versions(error):
-        message += f"\n{keras_mix.HINT}"
-    from_tensorflow = type(error).__module__.startswith("tensorflow")
-    is_echo = isinstance(error, KeyboardInterrupt) or (
-        from_tensorflow and (kind in _ECHOES or "Collective ops is aborted" in message)
-    )
+    message = "\n".join([message, *filter(None, (member.hint(error) for member in members))])
+    is_echo = isinstance(error, KeyboardInterrupt) or any(m.is_echo(error) for m in members)
     return Failure(
         kind, message, "".join(summary.format()), is_echo, isinstance(error, GlueRayError)
     )

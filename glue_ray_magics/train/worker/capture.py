@@ -5,7 +5,6 @@ from __future__ import annotations
 import base64
 import contextlib
 import io
-import logging
 import sys
 from collections.abc import Iterator
 from typing import Any, TextIO
@@ -23,6 +22,8 @@ _rank: Rank | None = None
 
 
 class _Stream(io.TextIOBase):
+    """Stands for stdout or stderr. During a cell, its text goes to the session."""
+
     encoding = "utf-8"
 
     def __init__(self, name: str, original: TextIO) -> None:
@@ -61,11 +62,6 @@ def captured(rank: Rank) -> Iterator[None]:
         show()
     finally:
         _rank = None
-
-
-def quieten_frameworks() -> None:
-    logging.getLogger("tensorflow").setLevel(logging.ERROR)
-    logging.getLogger("absl").setLevel(logging.ERROR)
 
 
 def display(*values: Any) -> None:

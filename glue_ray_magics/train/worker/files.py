@@ -6,11 +6,9 @@ So nothing depends on which nodes share a disk. URLs such as s3://... are used d
 
 from __future__ import annotations
 
-import glob
 import os
 import shutil
 import tempfile
-import uuid
 from pathlib import Path
 from typing import Any, Callable
 
@@ -63,6 +61,8 @@ class Stage:
 
 
 class SessionFiles:
+    """A framework saves and loads through this, to reach the session's disk."""
+
     def __init__(self, rank: Rank) -> None:
         self._rank = rank
         self._stages: list[Stage] = []
@@ -102,37 +102,3 @@ class SessionFiles:
     def clear(self) -> None:
         while self._stages:
             self._stages.pop().discard()
-
-
-def write_files(request: WriteFiles) -> None:
-    """The session's side of `Stage.publish`. A reader never sees half of a new file."""
-    if request.keep is not None and os.path.exists(request.keep):
-        raise FileExistsError(f"{request.keep} exists, and overwrite=False was given")
-    for name, (offset, content) in request.files.items():
-        path = Path(name)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        if offset:
-            with path.open("ab") as file:
-                file.write(content)
-        else:
-            write_atomically(path, lambda file, content=content: file.write(content))  # type: ignore[misc]
-
-
-def read_files(request: ReadFiles) -> dict[str, bytes]:
-    """A file, a folder's files, or those of a TensorFlow checkpoint with this prefix."""
-    pattern = glob.escape(request.path)
-    found = [request.path, f"{request.path}.index", *glob.glob(f"{pattern}.data-*")]
-    found += glob.glob(f"{pattern}/**", recursive=True)
-    return {name: Path(name).read_bytes() for name in found if os.path.isfile(name)}
-
-
-def write_atomically(path: Path, write: Callable[[Any], Any]) -> None:
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
-    try:
-        with partial.open("wb") as file:
-            write(file)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(partial, path)
-    finally:
-        partial.unlink(missing_ok=True)

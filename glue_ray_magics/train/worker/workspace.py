@@ -5,25 +5,17 @@ from __future__ import annotations
 import ast
 import contextlib
 import importlib
-import io
 import types
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Iterator, MutableMapping, Sequence
 from typing import Any
 
-from glue_ray_magics.keras_state.pickling import SymbolicTensorError, local_value
-from glue_ray_magics.train.core import names
+from glue_ray_magics.common.cloud_pickle import UnpicklableError
+from glue_ray_magics.train.core.framework import Framework
 from glue_ray_magics.train.core.messages import RESULT, Cell, Returns, Snapshot
 from glue_ray_magics.train.core.packing import Fingerprint, Packed, Packer, remember_source
 from glue_ray_magics.train.errors import TravelError
 
 _MISSING = object()
-
-
-class StaysOnWorkers:
-    """A value that means something only in the group that made it."""
-
-    def __reduce__(self) -> Any:
-        raise TypeError("it belongs to the workers")
 
 
 class _Recorder(MutableMapping[str, Any]):
@@ -51,10 +43,12 @@ class _Recorder(MutableMapping[str, Any]):
 
 
 class Workspace:
-    def __init__(self, reports: bool) -> None:
+    """The namespace that cells run in. The worker calls it before, for and after each cell."""
+
+    def __init__(self, frameworks: Sequence[Framework], reports: bool) -> None:
         """Only a workspace that `reports`, rank 0's, keeps track of changes in place."""
         self.namespace: dict[str, Any] = {"__name__": "__main__"}
-        self.packer = Packer(self.namespace)
+        self.packer = Packer(self.namespace, frameworks)
         self._reports = reports
         self._fingerprints: dict[str, Fingerprint] = {}
         self._before: dict[str, Any] = {}
@@ -64,14 +58,14 @@ class Workspace:
     def receive(self, cell: Cell) -> None:
         self._cell, self._stored, self._result = cell, set(), None
         self._before = dict(self.namespace)
-        for name in (*cell.drop, *cell.parcel):
+        for name in (*cell.drop, *cell.payloads):
             self.namespace.pop(name, None)
             self._fingerprints.pop(name, None)
         try:
-            loaded, failed = self.packer.unpack(cell.parcel, in_place=False)
+            loaded, failed = self.packer.unpack(cell.payloads, in_place=False)
             self.namespace.update(loaded)
         finally:
-            cell.parcel = {}
+            cell.payloads = {}
             self._before = dict(self.namespace)
         for name, error in failed.items():
             raise TravelError(
@@ -84,7 +78,7 @@ class Workspace:
                 importlib.import_module(module)
         if self._reports:
             read: dict[str, Any] = {}
-            for name in self._wanted(cell.reads) - self._fingerprints.keys():
+            for name in self._wanted(set(cell.usage.reads)) - self._fingerprints.keys():
                 with contextlib.suppress(Exception):
                     packed = self.packer.pack(self.namespace[name], read)
                     self._fingerprints[name] = packed.fingerprint()
@@ -92,7 +86,8 @@ class Workspace:
     def _wanted(self, touched: set[str]) -> set[str]:
         """Those of these names that would go back to the session if they changed."""
         wanted = self._cell.bring_back
-        return (touched if wanted is None else touched & wanted) & self.namespace.keys()
+        present = self.namespace.keys() - self.packer.reserved
+        return (touched if wanted is None else touched & wanted) & present
 
     def execute(self) -> None:
         cell = self._cell
@@ -111,7 +106,7 @@ class Workspace:
             for name, value in list(self.namespace.items())
             if name in self._stored or self._before.get(name, _MISSING) is not value
         }
-        return {name for name in rebound - names.RESERVED if not name.startswith("__")}
+        return {name for name in rebound - self.packer.reserved if not name.startswith("__")}
 
     def is_new(self, value: Any) -> bool:
         return any(self.namespace[name] is value for name in self.assigned())
@@ -119,8 +114,8 @@ class Workspace:
     def collect(self, with_state: bool) -> Returns:
         """What the cell assigned or changed; without `with_state`, no model or variable."""
         cell, assigned, returns = self._cell, self.assigned(), Returns()
-        returns.deleted = sorted(self._before.keys() - self.namespace.keys() - names.RESERVED)
-        candidates = self._wanted(assigned | cell.reads)
+        returns.deleted = sorted(self._before.keys() - self.namespace.keys() - self.packer.reserved)
+        candidates = self._wanted(assigned | cell.usage.reads)
         read: dict[str, Any] = {}
         for name in sorted(candidates):
             value, before = self.namespace[name], self._fingerprints.pop(name, None)
@@ -128,18 +123,16 @@ class Workspace:
                 packed = self.packer.pack(value, read)
             except Exception as error:
                 if name in assigned:
-                    is_routine = isinstance(value, (io.IOBase, StaysOnWorkers)) or isinstance(
-                        error, SymbolicTensorError
-                    )
+                    is_routine = isinstance(error, UnpicklableError) and error.is_routine
                     returns.stayed[name] = "" if is_routine else str(error)
                 continue
             self._fingerprints[name] = packed.fingerprint()
             changed = name in assigned or self._fingerprints[name] != before
             if changed and (with_state or not packed.stateful):
-                returns.parcel[name] = packed
+                returns.payloads[name] = packed
         if self._result is not None:
             try:
-                returns.parcel[RESULT] = self.packer.pack(self._result, read)
+                returns.payloads[RESULT] = self.packer.pack(self._result, read)
             except Exception:
                 returns.result_text = repr(self._result)
         # A value that shares variables with these has changed too, unseen.
@@ -156,26 +149,26 @@ class Workspace:
         if earlier is not None:
             variables = {token: self.packer.registry.find(token) for token in earlier.values}
             return Snapshot(
-                None, {t: local_value(v) for t, v in variables.items() if v is not None}
+                None, {t: self.packer.value_of(v) for t, v in variables.items() if v is not None}
             )
         read: dict[str, Any] = {}
         packed = self.packer.pack(model, read)
-        parcel: dict[str, Packed] = {
+        payloads: dict[str, Packed] = {
             name: packed for name, value in self.namespace.items() if value is model
         } or {RESULT: packed}
         assigned = self.assigned() if self._cell.bring_back is None else set()
         definitions = (type, types.FunctionType, types.ModuleType)
-        wanted = packed.references | {
+        wanted = set(packed.usage.reads) | {
             n for n in assigned if isinstance(self.namespace[n], definitions)
         }
-        while pending := (wanted & assigned) - parcel.keys():
+        while pending := (wanted & assigned) - payloads.keys():
             for name in pending:
                 try:
-                    parcel[name] = self.packer.pack(self.namespace[name], read)
-                    wanted |= parcel[name].references
+                    payloads[name] = self.packer.pack(self.namespace[name], read)
+                    wanted |= payloads[name].usage.reads
                 except Exception:
                     assigned.discard(name)
-        return Snapshot(parcel, read)
+        return Snapshot(payloads, read)
 
 
 def _is_shown(statement: ast.stmt, source: str) -> bool:

@@ -32,7 +32,7 @@ pytestmark = pytest.mark.no_ray
     ],
 )
 def test_the_names_that_a_cell_reads(source, reads):
-    assert analyse(source).reads == set(reads.split())
+    assert analyse(source).usage.reads == set(reads.split())
 
 
 name = st.sampled_from("abcd")
@@ -59,9 +59,9 @@ def compound(blocks):
 def test_a_cell_runs_with_only_the_names_that_it_is_said_to_read(statements):
     source = "\n".join(statements)
     names = analyse(source)
-    namespace = dict.fromkeys(names.reads, 1)
+    namespace = dict.fromkeys(names.usage.reads, 1)
     exec(source, namespace)
-    assert namespace.keys() - {"__builtins__"} <= names.reads | names.assigns
+    assert namespace.keys() - {"__builtins__"} <= names.usage.reads | names.assigns
 
 
 def test_options():

@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 import pytest
 
 from glue_ray_magics.link.errors import SettingError
-from glue_ray_magics.train.core.messages import FitStarted, Progress, Status
+from glue_ray_magics.train.core.messages import FitStarted, Progress, Status, Wait
 from glue_ray_magics.train.driver import stalls
 from glue_ray_magics.train.driver.panel import Panel
 from glue_ray_magics.train.driver.screen import RankOutput, Screen
@@ -84,7 +84,7 @@ def watch_at(seconds, *statuses, finished=()):
     return watch
 
 
-IN_STEP = Status(5, "training", "graph", "line 2: model.fit(x)")
+IN_STEP = Status(5, "training", Wait.STEP, "line 2: model.fit(x)")
 ASLEEP = Status(4, "training", None, "line 9: sleep(1e9)")
 
 

@@ -4,7 +4,8 @@ import sys
 import pytest
 
 from glue_ray_magics.link.errors import ResourceError
-from glue_ray_magics.train.driver.placement import Node, Shape, assign_seats
+from glue_ray_magics.train.core.places import Node
+from glue_ray_magics.train.driver.placement import Shape, assign_places
 from glue_ray_magics.train.keras.strategy import ports
 
 pytestmark = pytest.mark.no_ray
@@ -14,7 +15,7 @@ MIXED = [Node("a", "10.0.0.1", 4, 0), Node("b", "10.0.0.2", 8, 2), Node("c", "10
 
 
 @pytest.mark.parametrize(
-    ("shape", "nodes", "limit", "places", "gpus"),
+    ("shape", "nodes", "limit", "ids", "gpus"),
     [
         (Shape(), PLAIN, None, "abc", 0),
         (Shape(), PLAIN, 2, "ab", 0),
@@ -27,17 +28,17 @@ MIXED = [Node("a", "10.0.0.1", 4, 0), Node("b", "10.0.0.2", 8, 2), Node("c", "10
         (Shape(cpus=8, gpus=0), MIXED, 3, "bc", 0),
     ],
 )
-def test_seats(shape, nodes, limit, places, gpus):
-    seats = assign_seats(shape, nodes, limit)
-    assert "".join(seat.node.id for seat in seats) == places
-    assert all(seat.gpus == gpus for seat in seats)
-    assert all(seat.neighbours == places.count(seat.node.id) for seat in seats)
+def test_places(shape, nodes, limit, ids, gpus):
+    places = assign_places(shape, nodes, limit)
+    assert "".join(place.node.id for place in places) == ids
+    assert all(place.gpus == gpus for place in places)
+    assert all(place.neighbours == ids.count(place.node.id) for place in places)
 
 
 @pytest.mark.parametrize("shape", [Shape(gpus=3), Shape(cpus=9), Shape(workers=4, gpus=1)])
 def test_what_cannot_fit_is_refused_with_what_there_is(shape):
     with pytest.raises(ResourceError, match="8 CPUs and 2 GPUs"):
-        assign_seats(shape, MIXED, 3)
+        assign_places(shape, MIXED, 3)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads an option that only Linux has")

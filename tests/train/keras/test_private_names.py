@@ -14,7 +14,7 @@ import tf_keras
 
 from glue_ray_magics.keras_state import keras_private
 from glue_ray_magics.train.keras import tf_private
-from glue_ray_magics.train.keras.strategy import steps
+from glue_ray_magics.train.keras.strategy import server
 
 
 @pytest.fixture(scope="module")
@@ -94,4 +94,4 @@ def test_the_files_that_tell_where_a_rank_waits():
 
 
 def test_nccl_is_chosen_for_gpus():
-    assert (steps.communication_for(1).name, steps.communication_for(0).name) == ("NCCL", "RING")
+    assert (server.communication_for(1).name, server.communication_for(0).name) == ("NCCL", "RING")

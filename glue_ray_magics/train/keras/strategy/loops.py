@@ -7,6 +7,7 @@ One loop serves Keras 2 and Keras 3, whose own loops lose rows or fail on severa
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import math
 import random
 import time
@@ -15,34 +16,30 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from glue_ray_magics.train.core.messages import (
-    EpochEnded,
-    FitEnded,
-    FitStarted,
-    Notice,
-    Progress,
-    Snapshot,
-)
-from glue_ray_magics.train.core.rank import Rank
+from glue_ray_magics.train.core.messages import FitStarted, Progress
 from glue_ray_magics.train.data import batches, sources
 from glue_ray_magics.train.data.feed import Feed, Step, layout_of
 from glue_ray_magics.train.data.shards import Shard
 from glue_ray_magics.train.errors import DataError
-from glue_ray_magics.train.keras import tf_private
+from glue_ray_magics.train.keras import inputs, tf_private
 from glue_ray_magics.train.keras.strategy import statistics, steps
 from glue_ray_magics.train.keras.strategy.callbacks import Callbacks
-from glue_ray_magics.train.worker.files import SessionFiles
-from glue_ray_magics.train.worker.workspace import Workspace
+from glue_ray_magics.train.keras.strategy.server import Server
+from glue_ray_magics.train.worker.fit_report import FitReport
+from glue_ray_magics.train.worker.host import Host
 
 _PROGRESS_SECONDS = 0.2
 _NO_ROWS = "The data has no rows, so there is nothing to {}."
 
 
 class Loops:
-    def __init__(self, rank: Rank, workspace: Workspace, files: SessionFiles, keras: Any) -> None:
-        self._rank = rank
-        self._workspace = workspace
-        self._files = files
+    """The patched methods of one Keras call these, for a model in the strategy's scope."""
+
+    def __init__(self, host: Host, server: Server, keras: Any) -> None:
+        self._host = host
+        self._rank = host.rank
+        self._files = host.files
+        self._server = server
         self._keras = keras
 
     def fit(
@@ -83,27 +80,29 @@ class Loops:
 
         with contextlib.ExitStack() as stack:
             for context in (
-                rank.strategy.scope(),
+                self._server.strategy.scope(),
                 tf_private.local_reads(),
                 rank.doing("training"),
             ):
                 stack.enter_context(context)
             stack.enter_context(tf_private.trainable_as_compiled(model))
-            feed = Feed(rank, data.source, data.batch_size, shuffle, "fit", steps_per_epoch, seed)
+            feed = self._feed(data.source, data.batch_size, shuffle, "fit", steps_per_epoch, seed)
             stack.enter_context(feed)
             if held_out is not None:
                 size = held_out.batch_size or data.batch_size
-                test_feed = Feed(rank, held_out.source, size, False, "validation", validation_steps)
+                test_feed = self._feed(held_out.source, size, False, "validation", validation_steps)
                 stack.enter_context(test_feed)
             listeners = self._callbacks(model, callbacks, verbose, epochs, feed.steps)
             hooks = stack.enter_context(listeners).hooks
             stepper = self._stepper(model, "train", data)
-            report = _Report(rank, self._workspace, model)
+            report = FitReport(self._host, model)
 
-            model.stop_training = False
+            model.stop_training, model.history = False, listeners.history
             if (counter := tf_private.train_counter(model)) is not None:
                 counter.assign(0)
-            report.start(FitStarted(model.name, initial_epoch, epochs, feed.steps, verbose != 0))
+            report.start(
+                FitStarted(model.name, initial_epoch, epochs, feed.steps, verbose != 0), model.built
+            )
             hooks.on_train_begin()
             logs: dict[str, Any] = {}
             epoch = initial_epoch
@@ -117,7 +116,7 @@ class Loops:
                         tester = self._stepper(model, "test", held_out)
                         results = self._test(model, tester, test_feed, hooks)
                     logs.update({f"val_{name}": value for name, value in results.items()})
-                report.epoch_ended(progress)
+                report.epoch_ended(dataclasses.replace(progress, logs=_numbers(logs)))
                 # No rank goes on, and perhaps fails, until the session has this epoch's model.
                 with statistics.totals(rank, model, "the end of an epoch"):
                     hooks.on_epoch_end(epoch, logs)
@@ -130,7 +129,7 @@ class Loops:
                 model.optimizer.finalize_variable_values(model.trainable_variables)
             hooks.on_train_end(logs)
             report.end(stopped_early=epoch < epochs)
-        model.history = listeners.history
+            rank.exchange("the end of fit")
         return listeners.history
 
     def _train_epoch(
@@ -183,8 +182,8 @@ class Loops:
     ) -> Any:
         tf_private.check_compiled(model, "evaluate")
         rank, data = self._rank, self._shard(x, y, sample_weight, batch_size)
-        with rank.strategy.scope(), tf_private.local_reads(), rank.doing("evaluating"):
-            feed = Feed(rank, data.source, data.batch_size, False, "evaluate", steps)
+        with self._server.strategy.scope(), tf_private.local_reads(), rank.doing("evaluating"):
+            feed = self._feed(data.source, data.batch_size, False, "evaluate", steps)
             with feed, self._callbacks(model, callbacks, verbose, 1, feed.steps) as listeners:
                 logs = self._test(model, self._stepper(model, "test", data), feed, listeners.hooks)
         if verbose != 0:
@@ -217,8 +216,8 @@ class Loops:
     ) -> Any:
         rank, data = self._rank, self._shard(x, None, None, batch_size)
         mine, structure = [], None
-        with rank.strategy.scope(), tf_private.local_reads(), rank.doing("predicting"):
-            feed = Feed(rank, data.source, data.batch_size, False, "predict", steps)
+        with self._server.strategy.scope(), tf_private.local_reads(), rank.doing("predicting"):
+            feed = self._feed(data.source, data.batch_size, False, "predict", steps)
             with feed, self._callbacks(model, callbacks, verbose, 1, feed.steps) as listeners:
                 stepper, hooks = self._stepper(model, "predict", data), listeners.hooks
                 hooks.on_predict_begin()
@@ -248,17 +247,17 @@ class Loops:
         return_dict: bool = False,
     ) -> Any:
         """`train_on_batch` and `test_on_batch`."""
-        rank, purpose = self._rank, f"{kind}_on_batch"
+        purpose = f"{kind}_on_batch"
         tf_private.check_compiled(model, purpose)
         data = self._shard(x, y, sample_weight, None)
         with (
-            rank.strategy.scope(),
+            self._server.strategy.scope(),
             tf_private.local_reads(),
             tf_private.trainable_as_compiled(model),
         ):
             if reset_metrics or (reset_metrics is None and self._keras.__version__ < "3"):
                 model.reset_metrics()
-            with Feed(rank, data.source, 2**62, False, purpose) as feed:
+            with self._feed(data.source, 2**62, False, purpose) as feed:
                 step = next(feed.epoch(), None)
             if step is None:
                 raise DataError(_NO_ROWS.format(kind))
@@ -284,14 +283,18 @@ class Loops:
                 logs[name] = _plain(np.average(values, 0, weights[weights > 0]))
         return logs
 
+    def _feed(self, *args: Any) -> Feed:
+        return Feed(self._rank, *args, devices=self._server.devices)  # type: ignore[misc]
+
     def _shard(self, x: Any, y: Any, sample_weight: Any, batch_size: int | None) -> Shard:
         if not isinstance(x, Shard):
-            return Shard(self._rank, sources.source_of(x, y, sample_weight), batch_size, None)
+            source = inputs.source_of(x, y, sample_weight, self._server.strategy)
+            return Shard(self._rank, (), source, batch_size, None)
         if y is not None or sample_weight is not None:
             raise DataError("shard(...) yields its own labels and weights; pass only x.")
         if None not in (batch_size, x.batch_size) and batch_size != x.batch_size:
             raise DataError(f"batch_size is {x.batch_size} in shard(...) but {batch_size} here.")
-        return Shard(self._rank, x.source, x.batch_size or batch_size, x.shuffle)
+        return Shard(self._rank, (), x.source, x.batch_size or batch_size, x.shuffle)
 
     def _split(self, data: Shard, fraction: float, batch_size: int | None) -> tuple[Shard, Shard]:
         if not isinstance(data.source, sources.Arrays):
@@ -301,63 +304,20 @@ class Loops:
             raise DataError(f"validation_split={fraction} cannot split {data.source.rows} rows.")
         head, tail = batches.cut(data.source.batch, [edge, data.source.rows - edge])
         return (
-            Shard(self._rank, sources.Arrays(head), data.batch_size, data.shuffle),
-            Shard(self._rank, sources.Arrays(tail), batch_size, None),
+            Shard(self._rank, (), sources.Arrays(head), data.batch_size, data.shuffle),
+            Shard(self._rank, (), sources.Arrays(tail), batch_size, None),
         )
 
     def _stepper(self, model: Any, kind: str, data: Shard) -> steps.Stepper:
-        floatx = None if isinstance(data.source, sources.Pipeline) else self._keras.backend.floatx()
-        return steps.Stepper(self._rank, model, kind, floatx)
+        is_pipeline = isinstance(data.source, (inputs.Pipeline, inputs.DistributedPipeline))
+        floatx = None if is_pipeline else self._keras.backend.floatx()
+        return steps.Stepper(self._rank, self._server, model, kind, floatx)
 
     def _callbacks(
         self, model: Any, given: Any, verbose: Any, epochs: int, steps: int | None
     ) -> Callbacks:
         params = {"verbose": 1 if verbose == "auto" else verbose, "epochs": epochs, "steps": steps}
         return Callbacks(self._rank, self._files, self._keras, model, given, **params)
-
-
-class _Report:
-    """Tells the session, from rank 0, how a fit goes, and gives it the model after each epoch."""
-
-    def __init__(self, rank: Rank, workspace: Workspace, model: Any) -> None:
-        self._rank = rank
-        self._workspace = workspace
-        self._model = model
-        self._first: Snapshot | None = None
-        self._can_travel = True
-
-    def start(self, event: FitStarted) -> None:
-        if self._rank.is_chief:
-            if self._model.built and self._workspace.is_new(self._model):
-                # The first epoch adds the optimizer's variables, so its snapshot starts afresh.
-                event.snapshot, self._first = self._snapshot(), None
-            self._rank.outbox.ask(event)
-
-    def epoch_ended(self, progress: Progress) -> None:
-        if self._rank.is_chief:
-            summary = Progress(**{**vars(progress), "logs": _numbers(progress.logs)})
-            self._rank.outbox.ask(EpochEnded(summary, self._snapshot()))
-
-    def end(self, stopped_early: bool) -> None:
-        if self._rank.is_chief:
-            self._rank.outbox.ask(FitEnded(stopped_early, self._snapshot()))
-        self._rank.exchange("the end of fit")
-        self._rank.progress = None
-
-    def _snapshot(self) -> Snapshot | None:
-        if not self._can_travel:
-            return None
-        try:
-            snapshot = self._workspace.snapshot(self._model, self._first)
-        except Exception as error:
-            self._can_travel = False
-            text = (
-                f"This model cannot be copied to the session ({error}), so a fault would lose it."
-            )
-            self._rank.outbox.send(Notice(text))
-            return None
-        self._first = self._first or Snapshot(None, dict.fromkeys(snapshot.values))
-        return snapshot
 
 
 def _is_due(epoch: int, frequency: Any) -> bool:

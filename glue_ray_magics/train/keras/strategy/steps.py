@@ -18,36 +18,21 @@ from glue_ray_magics.train.data import batches
 from glue_ray_magics.train.data.feed import Layout, Step
 from glue_ray_magics.train.keras import tf_private
 from glue_ray_magics.train.keras.strategy import gradients, statistics
+from glue_ray_magics.train.keras.strategy.server import Server
 
 # Set to 0 on the workers, gradients go through TensorFlow's collectives even on one machine.
 SHARED_MEMORY = "GLUE_RAY_SHARED_MEMORY"
 
 
-def communication_for(gpus: int) -> Any:
-    kinds = tf.distribute.experimental.CommunicationImplementation
-    return kinds.NCCL if gpus else kinds.RING
-
-
-def make_strategy(gpus: int) -> Any:
-    options = tf.distribute.experimental.CommunicationOptions(
-        implementation=communication_for(gpus)
-    )
-    return tf.distribute.MultiWorkerMirroredStrategy(communication_options=options)
-
-
-def collectives_work(rank: Rank) -> bool:
-    if tf.distribute.has_strategy() or not tf.executing_eagerly():
-        return False  # An interrupt landed while a scope was being left.
-    ones = rank.strategy.experimental_distribute_values_from_function(lambda _: tf.ones([]))
-    return bool(rank.strategy.reduce("SUM", ones, axis=None) == rank.strategy.num_replicas_in_sync)
-
-
 class Stepper:
     """Runs a model's `train_step`, `test_step` or `predict_step` on this rank's replicas."""
 
-    def __init__(self, rank: Rank, model: Any, kind: str, floatx: str | None) -> None:
+    def __init__(
+        self, rank: Rank, server: Server, model: Any, kind: str, floatx: str | None
+    ) -> None:
         """Floating-point input is cast to `floatx`, if that is given."""
         self._rank = rank
+        self._server = server
         self._model = model
         self._kind = kind
         self._floatx = floatx
@@ -81,11 +66,11 @@ class Stepper:
         is_float = layout.dtype in ("float32", "float64")
         dtype = self._floatx if is_float and self._floatx else layout.dtype
         shape = (None, *layout.shape)
-        if layout.ragged_rank:
-            return tf.RaggedTensorSpec(shape, layout.dtype, layout.ragged_rank)
+        if layout.kind == "ragged":
+            return tf.RaggedTensorSpec(shape, layout.dtype, layout.form)
         return (
             tf.SparseTensorSpec(shape, layout.dtype)
-            if layout.is_sparse
+            if layout.kind == "sparse"
             else tf.TensorSpec(shape, dtype)
         )
 
@@ -109,11 +94,11 @@ class Stepper:
         return [getattr(model, "optimizer", None), tf_private.compiled_loss(model), trainable]
 
     def _on_replicas(self, parts: list[Any], weights: list[Any]) -> Any:
-        strategy, model = self._rank.strategy, self._model
+        strategy, model = self._server.strategy, self._model
         method = getattr(model, f"{self._kind}_step")
         counter = tf_private.train_counter(model) if self._kind == "train" else None
 
-        shared_sum = None if os.environ.get(SHARED_MEMORY) == "0" else self._rank.shared_sum
+        shared_sum = None if os.environ.get(SHARED_MEMORY) == "0" else self._server.shared_sum
 
         def on_replica(batch: Any, weight: Any) -> Any:
             with gradients.summing(weight, shared_sum):
@@ -137,6 +122,6 @@ class Stepper:
 
 
 def _as_tensor(array: Any, spec: Any) -> Any:
-    if batches.is_composite(array):
+    if batches.special_kind(array):
         return array
     return tf.convert_to_tensor(array.astype(spec.dtype.as_numpy_dtype, copy=False), spec.dtype)
