@@ -26,9 +26,9 @@ pytestmark = pytest.mark.no_ray
         ("with a() as b:\n    c = b\nc", "a"),
         ("[i for i in a if i > b]", "a b"),
         ("def f(a, b=c):\n    d = a\n    return d + e", "c e"),
-        ("class A(B):\n    def f(self):\n        return g", "B g __name__"),
+        ("class A(B):\n    def f(self):\n        return g", "B g"),
         ("f'{a}'", "a"),
-        ("rank, shard(a), strategy, world_size", "a"),
+        ("rank, shard(a)", "rank shard a"),
     ],
 )
 def test_the_names_that_a_cell_reads(source, reads):
