@@ -14,7 +14,7 @@ from glue_ray_magics.common.registry import Registry
 from glue_ray_magics.keras_state import keras_private, pickling
 from glue_ray_magics.train.core.framework import Framework, Member, Reducer
 from glue_ray_magics.train.core.names import Usage
-from glue_ray_magics.train.keras import tf_private
+from glue_ray_magics.train.keras import pipelines, tf_private
 
 if TYPE_CHECKING:
     from glue_ray_magics.train.worker.host import Host
@@ -75,7 +75,7 @@ class _Reducer(Reducer):
         if isinstance(obj, ModuleType) and type(obj) is not ModuleType:
             return importlib.import_module, (tf_private.module_name(obj),)
         if "DatasetV2" in keras_private.ancestry(obj):
-            return tf_private.dataset_from_graph, (tf_private.dataset_graph(obj), obj.element_spec)
+            return pipelines.dataset_from_graph, (pipelines.dataset_graph(obj), obj.element_spec)
         recipe = self._recipes.reduce(obj)
         self.met_state = self._recipes.met_state
         return recipe
