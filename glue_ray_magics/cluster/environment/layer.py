@@ -49,8 +49,9 @@ def make_layer(
     first = [cached.site] if cached else []
     package = Path(glue_ray_magics.__file__).absolute().parent
     if package.is_dir():
-        # A link brings this very copy without also bringing its neighbours ahead of the cache.
-        replace_with_link(layer.site / package.name, package.resolve())
+        # Not its folder on the path, which would bring its neighbours ahead of the cache. Nor a
+        # link: a kept session imports late, and the package may have been upgraded by then.
+        _copy_package(package, layer.site / package.name)
     else:
         first.insert(0, package.parent)  # a zip file
     layer.inherit(first, base.paths, startup_module)
@@ -70,6 +71,16 @@ def make_layer(
     pin.write_text(f"ray=={ray.version}\n" if ray else "# There is no Ray to hold.\n")
     # For `python -m pip`, which goes to the real pip where there is one.
     (layer.root / "pip.conf").write_text(f"[install]\nconstraint = {pin.as_uri()}\nuser = false\n")
+
+
+def _copy_package(package: Path, target: Path) -> None:
+    """Files keep their dates, so their bytecode stays valid. Folders stay ours to remove."""
+    for folder, _, names in os.walk(package):
+        copy = target / Path(folder).relative_to(package)
+        copy.mkdir(exist_ok=True)
+        for name in names:
+            if ".pyc." not in name:  # another process is writing that one
+                shutil.copy2(Path(folder, name), copy)
 
 
 def _offer_pip(layer: VirtualEnv, *, has_pip: bool) -> None:

@@ -34,6 +34,17 @@ def test_what_is_there_costs_nothing(machine, no_subprocess, requirement):
     assert (added_by(built), machine.reports, machine.cached_sets()) == ([], [], [])
 
 
+def test_a_session_keeps_its_release_of_this_package_through_an_upgrade(machine, monkeypatch):
+    installed = machine.folder / "installed" / "glue_ray_magics"
+    installed.mkdir(parents=True)
+    (installed / "__init__.py").write_text("VERSION = 'as started'")
+    monkeypatch.setattr(glue_ray_magics, "__file__", str(installed / "__init__.py"))
+    machine.variables["PYTHONPATH"] = ""
+    built = machine.build()
+    (installed / "__init__.py").write_text("VERSION = 'upgraded'")
+    assert machine.version(built, "glue_ray_magics") == "as started"
+
+
 def test_only_what_the_base_lacks_is_installed(machine, either_installer):
     machine.has("old", "1.0")
     machine.index.add("kit", "1.0", requires=["wire", "old>=2", "bolt"], script=True)
