@@ -13,7 +13,7 @@ from collections import defaultdict
 from types import ModuleType
 from typing import Any
 
-from glue_ray_magics.legacy import names, notice
+from glue_ray_magics.legacy import names, notice, ray_private
 from glue_ray_magics.legacy.names import OldName
 from glue_ray_magics.legacy.patches import PATCHES, Patch
 
@@ -31,6 +31,8 @@ MODULES = frozenset([*_NAMES, *_PATCHES, *names.PROVIDING_MODULES])
 
 
 def adapt(module: ModuleType) -> None:
+    if module.__name__ in ("ray.train", "ray.tune"):
+        ray_private.require_patched_modules()
     for patch in _PATCHES.get(module.__name__, ()):
         _apply(patch, module)
     rows = _NAMES.get(module.__name__, {})
@@ -102,6 +104,7 @@ def _apply(patch: Patch, module: ModuleType) -> None:
     owner_name, _, name = patch.target.rpartition(".")
     owner: Any = vars(module).get(owner_name) if owner_name else module
     if owner is None:
+        ray_private.on_missing_target(patch.module, patch.target)
         return
     if patch.kind == "class method":
         _wrap_class_method(owner, name, patch.around)
@@ -112,6 +115,7 @@ def _apply(patch: Patch, module: ModuleType) -> None:
         return load(patch.around)(original, *args, **kwargs)
 
     if original is None:
+        ray_private.on_missing_target(patch.module, patch.target)
         if patch.kind == "added function":
             wrapper.__module__, wrapper.__qualname__ = module.__name__, name
             setattr(owner, name, wrapper)

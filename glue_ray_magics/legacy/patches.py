@@ -1,7 +1,7 @@
 """The calls that today's Ray still has, but that once took other arguments.
 
 Each is wrapped by a function of ours that receives Ray's original first, and hands it every call
-that is written for today's Ray, unchanged. A target that a release lacks is skipped.
+that is written for today's Ray, unchanged. A public target that a release lacks is skipped.
 """
 
 from __future__ import annotations

@@ -12,9 +12,12 @@ from typing import Any
 
 from jupyter_client.jsonutil import squash_dates
 
+from glue_ray_magics.common.private_names import IPYKERNEL
+
 
 class KernelHooks:
     def __init__(self, kernel: Any) -> None:
+        IPYKERNEL.require(kernel, "_allow_stdin")
         self.kernel = kernel
         self._undo: list[Callable[[], object]] = []
 

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from glue_ray_magics.cluster.embedded.nodes import Nodes, Provider
 from glue_ray_magics.cluster.embedded.plan import ClusterPlan, NodeStarted
-from glue_ray_magics.cluster.embedded.ray_private import run_autoscaler
+from glue_ray_magics.cluster.ray_private import run_autoscaler
 
 # The first cell gets the cores before the dashboard does.
 _DASHBOARD_DELAY_SECONDS = 2.0
@@ -28,7 +28,7 @@ def main(folder: Path, working_dir: str) -> None:
     # Workers start where their node did.
     os.chdir(working_dir)
     nodes = Provider.nodes = Nodes(plan, folder, _hide_home(folder))
-    started = NodeStarted(address=nodes.head.gcs_address, logs=nodes.head.get_logs_dir_path())
+    started = NodeStarted(address=nodes.head.gcs_address, logs=nodes.head.log_folder)
     print(json.dumps(started), file=reports)
     with ThreadPoolExecutor() as pool:
         for _ in pool.map(nodes.start, range(1, plan.min_nodes)):

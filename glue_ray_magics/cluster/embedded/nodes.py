@@ -11,7 +11,7 @@ from ray.autoscaler import tags
 from ray.autoscaler.node_provider import NodeProvider
 
 from glue_ray_magics.cluster.embedded.plan import ClusterPlan
-from glue_ray_magics.cluster.embedded.ray_private import RayNode
+from glue_ray_magics.cluster.ray_private import RayNode
 
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "TF_NUM_INTRAOP_THREADS")
 _IDLE_NODE_MINUTES = 2

@@ -37,7 +37,8 @@ def run(session_id: str) -> int:
     from glue_ray_magics.cluster.job.folders import JobFolders
     from glue_ray_magics.cluster.job.listener import sweep
     from glue_ray_magics.cluster.job.site import JobSite
-    from glue_ray_magics.cluster.nodes.ray_private import Store
+    from glue_ray_magics.cluster.ray_private import Store
+    from glue_ray_magics.common.private_names import MovedNameError
 
     # Stopping a job signals all of its processes, the agent among them.
     for number in _ENDING_SIGNALS:
@@ -51,6 +52,9 @@ def run(session_id: str) -> int:
             site = JobSite(session_id, folders)
             Agent(site).run()
             os._exit(int(not site.ending or site.ending.failed))
+        except MovedNameError as error:
+            folders.close(Ending(str(error).rstrip("."), failed=True))
+            os._exit(1)
         except BaseException:
             traceback.print_exc()
             os._exit(2)

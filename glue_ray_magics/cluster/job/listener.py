@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from glue_ray_magics.cluster.job.wake_up import WakeUps
-from glue_ray_magics.cluster.nodes.ray_private import Store
+from glue_ray_magics.cluster.ray_private import Store
 from glue_ray_magics.link.connection import Connection
 from glue_ray_magics.link.dashboard.record_stream import Pace, RecordStream
 from glue_ray_magics.link.dashboard.tls_connection import TlsConnection, context_trusting

@@ -21,8 +21,8 @@ from glue_ray_magics.cluster.job.folders import JobFolders
 from glue_ray_magics.cluster.job.listener import DashboardListener
 from glue_ray_magics.cluster.job.node_reservation import NodeReservation, Orders
 from glue_ray_magics.cluster.nodes.node_folder import GCS_ADDRESS, PREFIX, STEPS_NEEDED
-from glue_ray_magics.cluster.nodes.ray_private import Store
 from glue_ray_magics.cluster.nodes.recipe import Recipe, RecipeStore, is_secret
+from glue_ray_magics.cluster.ray_private import Store
 from glue_ray_magics.common.versions import version_of
 from glue_ray_magics.link.calls import Handler
 from glue_ray_magics.link.connection import Connection

@@ -11,8 +11,8 @@ from glue_ray_magics.cluster.kernel import pip_magic, storage_warning
 from glue_ray_magics.cluster.kernel.ray_connection import extend_runtime_env
 from glue_ray_magics.cluster.nodes.node_folder import STEPS_NEEDED
 from glue_ray_magics.cluster.nodes.other_nodes import bring_packages
-from glue_ray_magics.cluster.nodes.ray_private import Store
 from glue_ray_magics.cluster.nodes.recipe import RecipeStore
+from glue_ray_magics.cluster.ray_private import Store
 from glue_ray_magics.link.dashboard.wire import Names
 from glue_ray_magics.link.spec import SessionSpec
 from glue_ray_magics.transfer.package_files import name_found_wheels, send_file

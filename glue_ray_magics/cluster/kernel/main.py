@@ -7,7 +7,6 @@ import os
 import platform
 import sys
 from pathlib import Path
-from typing import Any
 
 import ray
 from ipykernel.kernelapp import IPKernelApp
@@ -17,6 +16,7 @@ from glue_ray_magics import legacy
 from glue_ray_magics.cluster import chatter
 from glue_ray_magics.cluster.kernel import (
     distributed_magic,
+    ipython_private,
     keras_notice,
     magics,
     parent_watch,
@@ -67,7 +67,7 @@ def main(connection_file: str, folder: str, log_folder: str, working_dir: str, p
     ray.shutdown()
 
 
-def _create_app(connection_file: str, folder: Path) -> Any:
+def _create_app(connection_file: str, folder: Path) -> IPKernelApp:
     config = Config()
     config.HistoryManager.enabled = False
     config.IPKernelApp.connection_file = connection_file
@@ -81,8 +81,7 @@ def _create_app(connection_file: str, folder: Path) -> Any:
     (folder / "ipython").mkdir(exist_ok=True)
     config.IPKernelApp.ipython_dir = str(folder / "ipython")
     config.IPKernelApp.exec_PYTHONSTARTUP = False
-    # ipykernel pauses before each reply; the agent keeps output ahead of replies instead.
-    config.Kernel._execute_sleep = 0.0
+    ipython_private.skip_pause_before_replies(config)
     app = IPKernelApp.instance(config=config)
     # No front end can reach this kernel's debugger, which is slow to import.
     sys.modules["debugpy"] = None  # type: ignore[assignment]

@@ -36,6 +36,7 @@ def connect() -> None:
     # Read once: a cell may set the variable to choose the cluster of a later session.
     _address = os.environ["RAY_ADDRESS"]
     _connect({})
+    ray_private.require_connected_worker()
     ray.init = _init
 
 

@@ -22,6 +22,7 @@ class RayWork:
     def __init__(self) -> None:
         self.last_use: float | None = None
         self._held_before: set[str] = set()
+        ray_private.require_readable_frames()
         ray_private.on_every_use(self._on_use)
 
     def begin_cell(self) -> None:
@@ -34,8 +35,7 @@ class RayWork:
         awaited = []
         for frame in _frames(error):
             awaited += ray_private.awaited_in(frame)
-            with contextlib.suppress(Exception):
-                ray_private.stop_tune_run_in(frame)
+            ray_private.stop_tune_run_in(frame)
         if self.last_use is not None:
             started = ray_private.held_object_ids() - self._held_before
             awaited += ray_private.plain_task_results(started)

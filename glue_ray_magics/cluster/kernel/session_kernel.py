@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import sys
 from collections.abc import Callable
@@ -12,13 +11,16 @@ from typing import Any
 from ipykernel.ipkernel import IPythonKernel
 
 from glue_ray_magics.cluster.interrupt_signal import INTERRUPTIBLE
+from glue_ray_magics.cluster.kernel import ipython_private
 from glue_ray_magics.cluster.kernel.interrupts import Interrupts
+from glue_ray_magics.cluster.kernel.ipython_private import ShowError
 from glue_ray_magics.cluster.kernel.output.cell_output import CellOutput
 from glue_ray_magics.cluster.kernel.output.worker_output import WorkerOutput
 from glue_ray_magics.cluster.kernel.ray_work import RayWork
 from glue_ray_magics.cluster.kernel.waits import WaitWatcher
 from glue_ray_magics.common.session_log import SessionLog
 from glue_ray_magics.link.errors import error_content, error_lines
+from glue_ray_magics.link.frames import Json
 from glue_ray_magics.link.messages import Mark
 from glue_ray_magics.link.spec import SessionSpec
 
@@ -32,6 +34,7 @@ class SessionKernel(IPythonKernel):
         self.interrupts = Interrupts(on_interrupt)
         self.worker_output = WorkerOutput(self._output, log, spec.framework_logs)
         self._waits = WaitWatcher(self._output, self.interrupts.fail_cell)
+        self._publish_idle = ipython_private.idle_publisher(self)
         self._pid = os.getpid()
         self._adapt_shell(self.shell)
         for kind in ("comm_open", "comm_msg", "comm_close"):
@@ -39,17 +42,20 @@ class SessionKernel(IPythonKernel):
 
     def _adapt_shell(self, shell: Any) -> None:
         """Not by a subclass: libraries know that they are in a notebook by the class's name."""
-        show_traceback = shell._showtraceback
 
-        def show_error(kind: Any, error: Any, lines: list[str]) -> None:
-            self.collect_worker_output()
-            if replacement := self.interrupts.error_in_place_of(error):
-                kind, error, lines = type(replacement), replacement, error_lines(replacement)
-            show_traceback(kind, error, lines)
+        def after_worker_output(show: ShowError) -> ShowError:
+            def show_error(
+                kind: type[BaseException], error: BaseException, lines: list[str]
+            ) -> None:
+                self.collect_worker_output()
+                if replacement := self.interrupts.error_in_place_of(error):
+                    kind, error, lines = type(replacement), replacement, error_lines(replacement)
+                show(kind, error, lines)
 
-        shell._showtraceback = show_error
-        # IPython 9 would keep a copy of all that cells print, for ever.
-        shell._tee = lambda channel: contextlib.nullcontext()
+            return show_error
+
+        ipython_private.wrap_error_display(shell, after_worker_output)
+        ipython_private.keep_no_copy_of_prints(shell)
         # `exit` is for the notebook's kernel to act on.
         exit_payload = {"source": "ask_exit", "keepkernel": False}
         shell.ask_exit = lambda: shell.payload_manager.write_payload(exit_payload)
@@ -57,18 +63,20 @@ class SessionKernel(IPythonKernel):
     def collect_worker_output(self) -> None:
         self.worker_output.collect(self._work.last_use)
 
-    def set_parent(self, ident: Any, parent: Any, channel: str = "shell") -> None:
+    def set_parent(self, ident: object, parent: Json, channel: str = "shell") -> None:
         if channel == "shell" and parent["header"]["msg_type"] in INTERRUPTIBLE:
             self.interrupts.expect_cell()
         super().set_parent(ident, parent, channel)
 
-    def _handle_comm(self, handle: Any, stream: Any, ident: Any, message: Any) -> None:
+    def _handle_comm(
+        self, handle: Callable[..., object], stream: object, ident: object, message: Json
+    ) -> None:
         """A widget's callback may run as long as a cell does, and is interrupted like one."""
         if self.interrupts.in_cell:
             # ipykernel handles this during a cell's `await`, and then gives it no idle status.
             handle(stream, ident, message)
             sys.stdout.flush()
-            self._publish_status("idle", "shell", message)
+            self._publish_idle(message)
             return
         self._work.begin_cell()
         try:
@@ -77,7 +85,7 @@ class SessionKernel(IPythonKernel):
         except KeyboardInterrupt as interrupt:
             self._work.abandon(interrupt)
 
-    async def do_execute(self, code: str, silent: bool, *args: Any, **kwargs: Any) -> Any:
+    async def do_execute(self, code: str, silent: bool, *args: object, **kwargs: object) -> Json:
         shell = self.shell
         assert shell is not None
         request = self.get_parent("shell")
@@ -89,7 +97,7 @@ class SessionKernel(IPythonKernel):
         with self._output.cell(None if count is None else request["header"]), self._waits.cell():
             try:
                 with self.interrupts.cell():
-                    reply = await super().do_execute(code, silent, *args, **kwargs)
+                    reply: Json = await super().do_execute(code, silent, *args, **kwargs)
                     self.collect_worker_output()
                 result: Any = shell.last_execution_result
                 error = result and result.error_in_exec

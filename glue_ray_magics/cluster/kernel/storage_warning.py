@@ -10,12 +10,10 @@ import functools
 import os
 import sys
 import tempfile
-from types import ModuleType
 from typing import Any
 
 from glue_ray_magics.cluster.nodes.other_nodes import ask_nodes, other_nodes
-from glue_ray_magics.cluster.nodes.ray_private import TRAINER_BASES
-from glue_ray_magics.common.after_import import after_import
+from glue_ray_magics.cluster.ray_private import for_each_trainer_base
 from glue_ray_magics.common.versions import version_of
 
 _FIRST_RAY_WITHOUT_SYNCING = (2, 7)
@@ -26,8 +24,7 @@ def install() -> None:
     import ray
 
     if version_of(ray.__version__) >= _FIRST_RAY_WITHOUT_SYNCING:
-        for name in TRAINER_BASES:
-            after_import(name, _wrap_fit)
+        for_each_trainer_base(_wrap_fit)
 
 
 def warning_for(trainer: Any) -> str | None:
@@ -59,12 +56,11 @@ def _exists(path: str) -> bool:
     return os.path.exists(path)
 
 
-def _wrap_fit(module: ModuleType) -> None:
-    base = getattr(module, TRAINER_BASES[module.__name__])
+def _wrap_fit(base: Any) -> None:
     original = base.fit
 
     @functools.wraps(original)
-    def fit(self: Any, *arguments: Any, **keywords: Any) -> Any:
+    def fit(self: object, *arguments: object, **keywords: object) -> object:
         with contextlib.suppress(OSError):  # Ray explains a folder that cannot be written
             if warning := warning_for(self):
                 print(warning, file=sys.stderr, flush=True)

@@ -26,6 +26,7 @@ from glue_ray_magics.cluster.kernel.demands import (
 from glue_ray_magics.cluster.kernel.output.cell_output import CellOutput
 from glue_ray_magics.cluster.ray_private import Demand
 from glue_ray_magics.cluster.variable_names import NODE_RESOURCES
+from glue_ray_magics.common.private_names import MovedNameError
 from glue_ray_magics.link.errors import ResourceError
 
 _LOOK_SECONDS = 1.5
@@ -60,10 +61,13 @@ class WaitWatcher:
     def _watch(self) -> None:
         while True:
             time.sleep(_LOOK_SECONDS)
-            # The cell may be reconnecting to Ray at this moment; the next look will do.
-            with contextlib.suppress(Exception):
+            try:
                 if (cell := self._cell) and ray.is_initialized():
                     self._look(cell)
+            except MovedNameError as error:
+                self._fail_cell(error)
+            except Exception:
+                pass  # The cell may be reconnecting to Ray at this moment; the next look will do.
 
     def _look(self, cell: _Cell) -> None:
         frames = _main_frames()

@@ -16,8 +16,8 @@ import threading
 import time
 
 from glue_ray_magics.cluster.nodes.node_folder import NodeFolder
-from glue_ray_magics.cluster.nodes.ray_private import Store
 from glue_ray_magics.cluster.nodes.recipe import PipInstall, Recipe, RecipeStore
+from glue_ray_magics.cluster.ray_private import Store
 from glue_ray_magics.common.redact import redact
 from glue_ray_magics.link.dashboard.wire import Names
 from glue_ray_magics.link.errors import PackageError

@@ -15,7 +15,7 @@ from typing import TypedDict
 
 from glue_ray_magics.cluster.environment import Environment, build_environment
 from glue_ray_magics.cluster.nodes.node_folder import NodeFolder, NodeStatus
-from glue_ray_magics.cluster.nodes.ray_private import Store
+from glue_ray_magics.cluster.ray_private import Store
 from glue_ray_magics.common.redact import redact_value
 from glue_ray_magics.link.dashboard.wire import Names
 from glue_ray_magics.transfer.package_files import fetch_file

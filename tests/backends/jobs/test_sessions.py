@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from glue_ray_magics.cluster.nodes.ray_private import TRAINER_BASES
+from glue_ray_magics.cluster.ray_private import TRAINER_BASES
 from tests.backends.jobs.cells import (
     glue_ray,
     numbered_lines,
@@ -254,7 +254,7 @@ def warning(path):
     with stopping_notebook(tmp_path, cluster.variables) as notebook:
         assert notebook.evaluate(f"warning({str(tmp_path)!r})", setup) is None
         assert notebook.evaluate("warning('s3://bucket/runs')") is None
-        for module, name in TRAINER_BASES.items():
+        for module, (name, _) in TRAINER_BASES.items():
             fit = f"importlib.import_module({module!r}).{name}.fit"
             assert "storage_warning" in notebook.evaluate(f"{fit}.__code__.co_filename")
 

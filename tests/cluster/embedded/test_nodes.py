@@ -1,4 +1,4 @@
-"""The embedded cluster. These tests also exercise cluster/embedded/ray_private.py."""
+"""The embedded cluster. These tests also exercise cluster/ray_private.py."""
 
 import urllib.error
 import urllib.request

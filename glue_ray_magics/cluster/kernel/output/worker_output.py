@@ -48,7 +48,7 @@ class WorkerOutput:
         self._files = WorkerLogs(Path(folder)) if folder else None
         ray_private.take_worker_output(self._on_batch)
         ray_private.take_progress_bars(self._board.set_bar)
-        ray_private.on_every_use(ray_private.make_ray_data_draw_bars)
+        ray_private.make_ray_data_draw_bars()
         ray_private.on_every_use(self._keep_order)
         threading.Thread(target=self._follow, name="glue-ray-workers", daemon=True).start()
 

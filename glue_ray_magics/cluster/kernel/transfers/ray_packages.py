@@ -1,8 +1,4 @@
-"""Folders as packages in Ray's own store, from which every node fetches them.
-
-Ray has no public way to add one after `ray.init`, so this uses its private packaging module.
-tests/contract/test_transfers.py exercises each name on a real cluster.
-"""
+"""Folders as packages in Ray's own store, from which every node fetches them."""
 
 from __future__ import annotations
 
@@ -16,6 +12,8 @@ from collections import deque
 from collections.abc import Iterable
 from pathlib import Path
 
+from glue_ray_magics.cluster import ray_private
+
 # Ray deletes a package once its last pin has run out, also when a session was killed. Earlier
 # versions stay pinned for tasks that are still queued and actors that restart.
 _PIN_SECONDS = 300
@@ -28,26 +26,21 @@ class RayPackages:
 
     def publish(self, folder: Path, names: Iterable[str]) -> str:
         """Store these files of the folder, and return the URI for a runtime env."""
-        from ray._private.runtime_env import packaging
-
         content = _zipped(folder, names)
         uri = f"gcs://_ray_pkg_{hashlib.sha256(content).hexdigest()[:32]}.zip"
-        packaging.pin_runtime_env_uri(uri, expiration_s=_PIN_SECONDS)
-        if not packaging.package_exists(uri):
-            packaging.upload_package_to_gcs(uri, content)
+        ray_private.pin_package(uri, _PIN_SECONDS)
+        ray_private.add_package(uri, content)
         if not self._pinned:
             threading.Thread(target=self._keep_pinned, name="glue-ray-pins", daemon=True).start()
         self._pinned.append(uri)
         return uri
 
     def _keep_pinned(self) -> None:
-        from ray._private.runtime_env import packaging
-
         while True:
             time.sleep(_PIN_SECONDS / 5)
             for uri in set(self._pinned):
                 with contextlib.suppress(Exception):  # a cell may have disconnected for a while
-                    packaging.pin_runtime_env_uri(uri, expiration_s=_PIN_SECONDS)
+                    ray_private.pin_package(uri, _PIN_SECONDS)
 
 
 def _zipped(folder: Path, names: Iterable[str]) -> bytes:
