@@ -42,7 +42,10 @@ _HURRIED_STOP_SECONDS = 1.5
 
 
 class AgentChannel:
-    """`dial` raises LinkBroken for a passing fault, and a GlueRayError for a final one."""
+    """Turns the log's entries into calls to a `Listener`. Two back ends subclass it.
+
+    `dial` raises LinkBroken for a passing fault, and a GlueRayError for a final one.
+    """
 
     has_agent = True
     info: SessionInfo

@@ -34,6 +34,8 @@ _QUIET_RECONNECT_SECONDS = 1.0
 
 
 class LinkOwner(Protocol):
+    """What `AgentLink` tells its channel, from the thread that reads the connection."""
+
     def on_entry(self, frame: Frame) -> None:
         """The next entry of the agent's log."""
 
@@ -44,6 +46,8 @@ class LinkOwner(Protocol):
 
 
 class AgentLink:
+    """Outlasts its connections, so `AgentChannel` gets each entry and sends each request once."""
+
     def __init__(
         self,
         dial: Callable[[], Connection],

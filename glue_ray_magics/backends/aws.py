@@ -52,6 +52,8 @@ def _assuming(source: boto3.Session, role_arn: str) -> boto3.Session:
         }
 
     class AssumedRole(credentials.CredentialProvider):
+        """Gives botocore the role's credentials, which it renews before they run out."""
+
         METHOD = "assume-role"
 
         def load(self) -> Any:

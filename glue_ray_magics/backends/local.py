@@ -52,6 +52,8 @@ _NO_RAY = "Install it with `pip install 'ray[default,data,train,tune]'`, or use 
 
 
 class LocalChannel(AgentChannel):
+    """The channel to an embedded session's agent, over its Unix socket."""
+
     def __init__(self, record: Record, listener: Listener) -> None:
         self._record = record
         reconnect_hint = "Come back to it with %reconnect and its id."
@@ -88,6 +90,8 @@ class LocalChannel(AgentChannel):
 
 
 class LocalBackend:
+    """The `Backend` for `%cluster local`, which is the default."""
+
     place = local_sessions.PLACE
 
     def __init__(self, settings: Settings) -> None:

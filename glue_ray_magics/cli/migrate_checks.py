@@ -51,6 +51,8 @@ _REMOVED_METHODS = {
 
 
 class Finding(NamedTuple):
+    """A line of a cell that `glue-ray migrate` reports."""
+
     line: int
     message: str
     # Otherwise it runs, but may not mean what it did.

@@ -101,6 +101,8 @@ def divert_loggers(sink: Callable[[str], None]) -> None:
             logger.addFilter(divert)
 
     class WatchedLogger(logging.getLoggerClass()):  # type: ignore[misc]
+        """`logging` has no hook for new loggers but their class."""
+
         def __init__(self, name: str, level: int = logging.NOTSET) -> None:
             super().__init__(name, level)
             watch(self)

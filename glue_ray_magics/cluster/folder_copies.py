@@ -16,6 +16,8 @@ _FORMAT = 1
 
 
 class FolderCopies:
+    """One folder's record. The session kernel updates it, and a job reads it as it ends."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.digests: dict[str, str] = {}

@@ -33,6 +33,8 @@ class RecordState(WireName):
 
 @dataclass
 class Record:
+    """An embedded session's `record.json`. Its agent writes it, and any notebook may read it."""
+
     key: str  # names the record's folder; a session id may hold slashes
     folder: str  # the session's private folder, which goes when it ends
     created: float

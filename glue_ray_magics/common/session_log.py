@@ -13,6 +13,8 @@ FILE_BYTES = 2 * 2**20
 
 
 class SessionLog:
+    """The agent and the session kernel write to it. Credentials are masked on the way in."""
+
     def __init__(self, folder: Path) -> None:
         self._current = folder / "session.log"
         self._previous = folder / "session.log.1"
@@ -34,6 +36,8 @@ class SessionLog:
 
 
 class SessionLogHandler(logging.Handler):
+    """Sends the agent's `logging` records to the session's log."""
+
     def __init__(self, log: SessionLog, source: str) -> None:
         super().__init__()
         self._log = log

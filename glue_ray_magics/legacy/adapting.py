@@ -67,7 +67,7 @@ def _add_attributes(module: ModuleType, rows: dict[str, OldName]) -> None:
     overridden = [name for name, row in rows.items() if row.overrides and name in vars(module)]
     rays_own = {name: vars(module).pop(name) for name in overridden}
 
-    def __getattr__(name: str) -> Any:
+    def __getattr__(name: str) -> object:
         if name in rays_own and _ray_is_asking():
             return rays_own[name]
         if name in rows:
@@ -93,7 +93,7 @@ class _OldMember:
     def __init__(self, row: OldName) -> None:
         self._row = row
 
-    def __get__(self, instance: object, owner: type | None = None) -> Any:
+    def __get__(self, instance: object, owner: type | None = None) -> object:
         # Ray and abc walk over the members of classes, which is not a use.
         if instance is None:
             return self
@@ -111,7 +111,7 @@ def _apply(patch: Patch, module: ModuleType) -> None:
         return
     original = getattr(owner, name, None) if owner_name else vars(module).get(name)
 
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
+    def wrapper(*args: object, **kwargs: object) -> object:
         return load(patch.around)(original, *args, **kwargs)
 
     if original is None:
@@ -137,7 +137,7 @@ def _wrap_class_method(owner: type, name: str, around: str) -> None:
     found = (vars(base)[name] for base in owner.__mro__ if name in vars(base))
     original = getattr(next(found, None), "__func__", None)
 
-    def wrapper(cls: type, /, *args: Any, **kwargs: Any) -> Any:
+    def wrapper(cls: type, /, *args: object, **kwargs: object) -> object:
         return load(around)(original, cls, *args, **kwargs)
 
     wrapper.__name__ = name

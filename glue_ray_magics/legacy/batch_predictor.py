@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 import ray.data
@@ -13,11 +13,23 @@ import ray.data
 from glue_ray_magics.legacy import batches, datasets, ray_private
 from glue_ray_magics.legacy.checkpoint import Checkpoint
 from glue_ray_magics.legacy.pipeline import DatasetPipeline, window
-from glue_ray_magics.legacy.predictors import FunctionPredictor
+from glue_ray_magics.legacy.predictors import FunctionPredictor, Predictor
+
+if TYPE_CHECKING:
+    from ray.data import Dataset, Preprocessor
+
+    from glue_ray_magics.legacy.batches import Batch
 
 
 class BatchPredictor:
-    def __init__(self, checkpoint: Any, predictor_cls: Any, **predictor_kwargs: Any) -> None:
+    """Users' programs get this as `ray.train.batch_predictor.BatchPredictor`."""
+
+    def __init__(
+        self,
+        checkpoint: ray.train.Checkpoint,
+        predictor_cls: type[Predictor],
+        **predictor_kwargs: object,
+    ) -> None:
         if checkpoint is None:
             raise ValueError(
                 "BatchPredictor was given no checkpoint. A result has one only if its training "
@@ -29,22 +41,24 @@ class BatchPredictor:
         self._predictor_kwargs = predictor_kwargs
 
     @classmethod
-    def from_checkpoint(cls, checkpoint: Any, predictor_cls: Any, **kwargs: Any) -> BatchPredictor:
+    def from_checkpoint(
+        cls, checkpoint: ray.train.Checkpoint, predictor_cls: type[Predictor], **kwargs: object
+    ) -> BatchPredictor:
         return cls(checkpoint, predictor_cls, **kwargs)
 
     @classmethod
     def from_pandas_udf(cls, pandas_udf: Callable[..., pd.DataFrame]) -> BatchPredictor:
         return cls(Checkpoint.from_dict({"function": pandas_udf}), FunctionPredictor)
 
-    def get_preprocessor(self) -> Any:
+    def get_preprocessor(self) -> Preprocessor | None:
         return self._checkpoint.get_preprocessor()
 
-    def set_preprocessor(self, preprocessor: Any) -> None:
+    def set_preprocessor(self, preprocessor: Preprocessor | None) -> None:
         self._checkpoint.set_preprocessor(preprocessor)
 
     def predict(
         self,
-        data: Any,
+        data: Dataset | DatasetPipeline,
         *,
         feature_columns: list[str] | None = None,
         keep_columns: list[str] | None = None,
@@ -55,8 +69,8 @@ class BatchPredictor:
         num_gpus_per_worker: float | None = None,
         separate_gpu_stage: bool = True,
         ray_remote_args: dict[str, Any] | None = None,
-        **predict_kwargs: Any,
-    ) -> Any:
+        **predict_kwargs: object,
+    ) -> Dataset | DatasetPipeline:
         """Predictions for the rows of `data`, in their order.
 
         `feature_columns` and `keep_columns` name columns of the preprocessed data, as in Ray 2.4.
@@ -79,7 +93,7 @@ class BatchPredictor:
         )
         features, kept = _names(feature_columns), _names(keep_columns)
 
-        def score(dataset: Any) -> Any:
+        def score(dataset: Dataset) -> Dataset:
             dataset = datasets.with_old_defaults(dataset)
             preprocessor = self.get_preprocessor()
             in_actor = preprocessor is not None and _needs_raw_columns(
@@ -104,12 +118,12 @@ class BatchPredictor:
 
     def predict_pipelined(
         self,
-        data: Any,
+        data: Dataset | DatasetPipeline,
         *,
         blocks_per_window: int | None = None,
         bytes_per_window: int | None = None,
         **options: Any,
-    ) -> Any:
+    ) -> DatasetPipeline:
         """Like `predict`, but the predictions are made as they are read, and not kept."""
         return self.predict(window(data), **options)
 
@@ -123,7 +137,7 @@ def _names(columns: list[str] | str | None) -> list[str]:
 
 
 def _needs_raw_columns(
-    dataset: Any, preprocessor: Any, features: list[str], kept: list[str]
+    dataset: Dataset, preprocessor: Preprocessor, features: list[str], kept: list[str]
 ) -> bool:
     """Whether a column that was asked for is one that the preprocessor takes away."""
     asked = {*features, *kept}
@@ -153,14 +167,14 @@ class Predict:
         self._predict_kwargs = predict_kwargs
 
     @functools.cached_property
-    def _predictor(self) -> Any:
+    def _predictor(self) -> Predictor:
         """Made at the first batch: a spare actor may still be starting when the model is freed."""
         predictor_cls, checkpoint, options = ray.get(self._model)
-        predictor = predictor_cls.from_checkpoint(checkpoint, **options)
+        predictor: Predictor = predictor_cls.from_checkpoint(checkpoint, **options)
         predictor.set_preprocessor(checkpoint.get_preprocessor() if self._preprocess else None)
         return predictor
 
-    def __call__(self, batch: Any) -> Any:
+    def __call__(self, batch: Batch) -> Batch:
         if missing := [name for name in self._features + self._kept if name not in batch]:
             raise ValueError(f"The data has no column {missing[0]!r}; it has {list(batch)}.")
         features = batch

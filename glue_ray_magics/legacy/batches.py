@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any, Union
 
 import numpy as np
 import pandas as pd
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+Batch = Union[pd.DataFrame, dict[str, np.ndarray], np.ndarray]
 
 OLD_DEFAULT_SIZE = 4096
 # The column that stands for a batch that is one array.
 TENSOR_COLUMN = "__value__"
 
 
-def to_pandas(batch: Any) -> pd.DataFrame:
+def to_pandas(batch: Batch) -> pd.DataFrame:
     if isinstance(batch, pd.DataFrame):
         return plain_frame(batch)
     if isinstance(batch, np.ndarray):
@@ -23,7 +28,8 @@ def to_pandas(batch: Any) -> pd.DataFrame:
     return pd.DataFrame({k: list(v) if np.ndim(v) > 1 else v for k, v in batch.items()})
 
 
-def to_numpy(batch: Any) -> Any:
+def to_numpy(batch: Batch) -> Any:
+    """A dict of arrays or, for a batch that stands for one array, that array."""
     if isinstance(batch, np.ndarray):
         return batch
     if not isinstance(batch, Mapping):
@@ -45,7 +51,7 @@ def plain_frame(frame: pd.DataFrame) -> pd.DataFrame:
     return frame
 
 
-def _stacked(column: Any) -> Any:
+def _stacked(column: NDArray[Any]) -> NDArray[Any]:
     """A column whose cells are arrays of one shape, as one array."""
     if column.dtype != object or not len(column) or np.ndim(column[0]) == 0:
         return column
@@ -54,7 +60,7 @@ def _stacked(column: Any) -> Any:
     return np.stack([np.asarray(cell) for cell in column])
 
 
-def _table(batch: Any) -> Any:
+def _table(batch: object) -> Any:
     import pyarrow
 
     if not isinstance(batch, pyarrow.Table):

@@ -8,7 +8,7 @@ import pickle
 import shutil
 import tempfile
 from collections.abc import Iterator
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 import pyarrow.fs
 import ray.train
@@ -17,6 +17,11 @@ from ray import cloudpickle
 from glue_ray_magics.legacy import checkpoint_files as files
 from glue_ray_magics.legacy import folders, notice
 from glue_ray_magics.legacy.adapting import load
+
+if TYPE_CHECKING:
+    from ray.data import Preprocessor
+
+C = TypeVar("C", bound="Checkpoint")
 
 
 class Checkpoint(ray.train.Checkpoint):  # type: ignore[misc]
@@ -79,13 +84,13 @@ class Checkpoint(ray.train.Checkpoint):  # type: ignore[misc]
         return checkpoint._described(files.read_description(checkpoint.path, checkpoint.filesystem))
 
     @classmethod
-    def from_checkpoint(cls, other: Any) -> Checkpoint:
+    def from_checkpoint(cls: type[C], other: ray.train.Checkpoint) -> C:
         """The same checkpoint as an instance of this class."""
         adopted = Checkpoint.adopt(other)
         return adopted if type(adopted) is cls else adopted._as(cls)
 
     @staticmethod
-    def adopt(checkpoint: Any) -> Checkpoint:
+    def adopt(checkpoint: ray.train.Checkpoint) -> Checkpoint:
         """One of today's checkpoints with the old methods; one of ours as it is."""
         if isinstance(checkpoint, Checkpoint):
             return checkpoint
@@ -151,7 +156,7 @@ class Checkpoint(ray.train.Checkpoint):  # type: ignore[misc]
         self.store(*_resolve(uri))
         return uri
 
-    def store(self, filesystem: Any, path: str) -> None:
+    def store(self, filesystem: pyarrow.fs.FileSystem, path: str) -> None:
         if isinstance(filesystem, pyarrow.fs.LocalFileSystem):
             self.to_directory(path)
             return
@@ -161,7 +166,9 @@ class Checkpoint(ray.train.Checkpoint):  # type: ignore[misc]
                 folder, path, destination_filesystem=filesystem, use_threads=False
             )
 
-    def stored_at(self, filesystem: Any, path: str, home_node: str | None) -> Checkpoint:
+    def stored_at(
+        self, filesystem: pyarrow.fs.FileSystem, path: str, home_node: str | None
+    ) -> Checkpoint:
         """A pointer to the copy of this checkpoint that a run has stored."""
         stored = self._at(filesystem, path)
         stored._home_node, stored._override = home_node, ()
@@ -178,7 +185,7 @@ class Checkpoint(ray.train.Checkpoint):  # type: ignore[misc]
         scheme = {"local": "file", "gcs": "gs"}.get(self.filesystem.type_name)
         return f"{scheme or self.filesystem.type_name}://{self.path}"
 
-    def get_preprocessor(self) -> Any:
+    def get_preprocessor(self) -> Preprocessor | None:
         if self._override:
             return self._override[0]
         if self._data is not None:
@@ -186,10 +193,10 @@ class Checkpoint(ray.train.Checkpoint):  # type: ignore[misc]
         with self.as_directory() as folder:
             return files.read_preprocessor(folder)
 
-    def set_preprocessor(self, preprocessor: Any) -> None:
+    def set_preprocessor(self, preprocessor: Preprocessor | None) -> None:
         self._override = (preprocessor,)
 
-    def with_preprocessor(self, preprocessor: Any) -> Checkpoint:
+    def with_preprocessor(self, preprocessor: Preprocessor | None) -> Checkpoint:
         changed = self._as(type(self))
         changed.set_preprocessor(preprocessor)
         return changed
@@ -240,12 +247,12 @@ class Checkpoint(ray.train.Checkpoint):  # type: ignore[misc]
     def _full_description(self) -> dict[str, Any]:
         return {**self._description, "kind": self.kind, "format": files.FORMAT}
 
-    def _as(self, cls: type[Checkpoint]) -> Checkpoint:
+    def _as(self, cls: type[C]) -> C:
         twin = object.__new__(cls)
         twin.__dict__.update(vars(self))
         return twin
 
-    def _at(self, filesystem: Any, path: str) -> Checkpoint:
+    def _at(self, filesystem: pyarrow.fs.FileSystem, path: str) -> Checkpoint:
         moved = self._as(type(self))
         moved.filesystem, moved.path, moved._data = filesystem, path, None
         return moved

@@ -10,12 +10,16 @@ import io
 import json
 import pickle
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ray import cloudpickle
 
 from glue_ray_magics.legacy import folders, ray_private
 from glue_ray_magics.legacy.adapting import load
+
+if TYPE_CHECKING:
+    from pyarrow.fs import FileSystem
+    from ray.data import Preprocessor
 
 FORMAT = 1
 METADATA_KEY = "_metadata"
@@ -30,7 +34,7 @@ _OLD_PREPROCESSOR_FILE = "_preprocessor.meta.pkl"
 _OLD_FILES = (".metadata.pkl", ".is_checkpoint", ".tune_metadata")
 
 
-def checked(description: Any, where: str) -> dict[str, Any]:
+def checked(description: object, where: str) -> dict[str, Any]:
     if not isinstance(description, dict):
         return {}
     version = description.get("format", FORMAT)
@@ -42,7 +46,7 @@ def checked(description: Any, where: str) -> dict[str, Any]:
     return dict(description)
 
 
-def read_description(folder: str, filesystem: Any = None) -> dict[str, Any]:
+def read_description(folder: str, filesystem: FileSystem | None = None) -> dict[str, Any]:
     path = f"{folder}/{_DESCRIPTION_FILE}"
     try:
         with filesystem.open_input_stream(path) if filesystem else open(path, "rb") as file:
@@ -60,13 +64,13 @@ def write_description(folder: str, description: dict[str, Any]) -> None:
     Path(folder, _DESCRIPTION_FILE).write_text(json.dumps({**description, "format": FORMAT}))
 
 
-def read_preprocessor(folder: str) -> Any:
+def read_preprocessor(folder: str) -> Preprocessor | None:
     if Path(folder, _PREPROCESSOR_FILE).is_file():
         return _read_pickle(folder, _PREPROCESSOR_FILE)
     return read_dict(folder, with_files=False).get(PREPROCESSOR_KEY) if _is_old(folder) else None
 
 
-def write_preprocessor(folder: str, preprocessor: Any) -> None:
+def write_preprocessor(folder: str, preprocessor: Preprocessor | None) -> None:
     path = Path(folder, _PREPROCESSOR_FILE)
     if preprocessor is None:
         path.unlink(missing_ok=True)
@@ -143,7 +147,7 @@ def _read_pickle(folder: str, name: str) -> Any:
 class _Bookkeeping:
     """Stands for what Ray 2.4 noted about a checkpoint's class, which we can do without."""
 
-    def __init__(self, *args: Any) -> None:
+    def __init__(self, *args: object) -> None:
         pass
 
 
@@ -159,6 +163,8 @@ class _Statistics(dict[str, Any]):
 
 
 class _OldRayUnpickler(pickle.Unpickler):
+    """Reads Ray 2.4's pickles, with ours in place of the classes that Ray has dropped."""
+
     def find_class(self, module: str, name: str) -> Any:
         if module == "ray.air.checkpoint" or (
             module.startswith("ray.train.") and module.endswith("_checkpoint")

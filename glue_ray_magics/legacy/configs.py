@@ -35,7 +35,9 @@ def storage_path(local_dir: str | os.PathLike[str] | None, sync_config: object) 
     return path if "://" in path else os.path.abspath(os.path.expanduser(path))
 
 
-def init_run_config(original: Callable[..., None], self: Any, /, *args: Any, **kwargs: Any) -> None:
+def init_run_config(
+    original: Callable[..., None], self: object, /, *args: object, **kwargs: Any
+) -> None:
     local_dir = kwargs.pop("local_dir", None)
     path = storage_path(local_dir, kwargs.get("sync_config"))
     if path is not None:
@@ -46,7 +48,7 @@ def init_run_config(original: Callable[..., None], self: Any, /, *args: Any, **k
 
 
 def init_scaling_config(
-    original: Callable[..., None], self: Any, /, *args: Any, **kwargs: Any
+    original: Callable[..., None], self: object, /, *args: object, **kwargs: Any
 ) -> None:
     if kwargs.pop("_max_cpu_fraction_per_node", None) is not None:
         notice.note_use("ScalingConfig(_max_cpu_fraction_per_node=)")
@@ -54,7 +56,7 @@ def init_scaling_config(
 
 
 def init_sync_config(
-    original: Callable[..., None], self: Any, /, *args: Any, **kwargs: Any
+    original: Callable[..., None], self: object, /, *args: object, **kwargs: Any
 ) -> None:
     old: dict[str, Any] = {
         name: kwargs.pop(name) for name in ("syncer", "sync_on_checkpoint") if name in kwargs

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import ray.data
 from ray.data.dataset import MaterializedDataset
@@ -12,8 +12,12 @@ from ray.data.dataset import MaterializedDataset
 from glue_ray_magics.legacy import batches, notice, ray_private
 from glue_ray_magics.legacy.frame_functions import expects_dataframe
 
+if TYPE_CHECKING:
+    import torch
+    from ray.data import Dataset
 
-def with_old_defaults(dataset: Any, *, quiet: bool = False) -> Any:
+
+def with_old_defaults(dataset: Dataset, *, quiet: bool = False) -> Dataset:
     """A copy whose rows keep their order, and whose DataFrames have NumPy's types."""
     dataset = ray_private.with_own_context(dataset)
     dataset.context.execution_options.preserve_order = True
@@ -23,7 +27,9 @@ def with_old_defaults(dataset: Any, *, quiet: bool = False) -> Any:
     return dataset
 
 
-def map_batches(original: Callable[..., Any], self: Any, /, fn: Any, **kwargs: Any) -> Any:
+def map_batches(
+    original: Callable[..., Any], self: Dataset, /, fn: object, **kwargs: object
+) -> Dataset:
     _translate_compute(fn, kwargs)
     if kwargs.get("batch_size") == "default":
         notice.note_use('map_batches(batch_size="default")')
@@ -38,12 +44,14 @@ def map_batches(original: Callable[..., Any], self: Any, /, fn: Any, **kwargs: A
     return original(self, fn, **kwargs)
 
 
-def map_rows(original: Callable[..., Any], self: Any, /, *args: Any, **kwargs: Any) -> Any:
+def map_rows(
+    original: Callable[..., Any], self: Dataset, /, *args: object, **kwargs: object
+) -> Dataset:
     _translate_compute(args[0] if args else kwargs.get("fn"), kwargs)
     return original(self, *args, **kwargs)
 
 
-def _translate_compute(fn: Any, kwargs: dict[str, Any]) -> None:
+def _translate_compute(fn: object, kwargs: dict[str, Any]) -> None:
     compute = kwargs.get("compute")
     if isinstance(compute, str) and compute in ("actors", "tasks"):
         notice.note_use(f'compute="{compute}"')
@@ -54,7 +62,13 @@ def _translate_compute(fn: Any, kwargs: dict[str, Any]) -> None:
         kwargs["compute"] = None
 
 
-def init_actor_pool(original: Callable[..., None], self: Any, /, *args: Any, **kwargs: Any) -> None:
+def init_actor_pool(
+    original: Callable[..., None],
+    self: ray.data.ActorPoolStrategy,
+    /,
+    *args: object,
+    **kwargs: object,
+) -> None:
     if args:
         notice.note_use("ActorPoolStrategy(min_size, max_size)")
         kwargs.update(zip(("min_size", "max_size", "max_tasks_in_flight_per_actor"), args))
@@ -62,7 +76,7 @@ def init_actor_pool(original: Callable[..., None], self: Any, /, *args: Any, **k
     original(self, **kwargs)
 
 
-def iterate(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def iterate(original: Callable[..., Any], /, *args: object, **kwargs: object) -> Any:
     if kwargs.pop("prefetch_blocks", None) is not None:
         notice.note_use("prefetch_blocks=")
     if kwargs.get("batch_format") == "native":
@@ -71,7 +85,7 @@ def iterate(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return original(*args, **kwargs)
 
 
-def num_blocks(original: Callable[..., int], self: Any, /) -> int:
+def num_blocks(original: Callable[..., int], self: Dataset, /) -> int:
     try:
         return original(self)
     except NotImplementedError:
@@ -79,29 +93,29 @@ def num_blocks(original: Callable[..., int], self: Any, /) -> int:
         return int(self.materialize().num_blocks())
 
 
-def fully_executed(self: Any) -> Any:
+def fully_executed(self: Dataset) -> Dataset:
     return self.materialize()
 
 
-def is_fully_executed(self: Any) -> bool:
+def is_fully_executed(self: Dataset) -> bool:
     return isinstance(self, MaterializedDataset)
 
 
-def lazy(self: Any) -> Any:
+def lazy(self: Dataset) -> Dataset:
     return self
 
 
-def get_internal_block_refs(self: Any) -> list[Any]:
+def get_internal_block_refs(self: Dataset) -> list[Any]:
     return [ref for bundle in self.iter_internal_ref_bundles() for ref in bundle.block_refs]
 
 
-def dataset_format(self: Any) -> str:
+def dataset_format(self: Dataset) -> str:
     import pyarrow
 
     return "arrow" if isinstance(self.schema().base_schema, pyarrow.Schema) else "pandas"
 
 
-def range_table(n: int, *, parallelism: int = -1) -> Any:
+def range_table(n: int, *, parallelism: int = -1) -> Dataset:
     blocks = None if parallelism < 1 else parallelism
     return ray.data.range(n, override_num_blocks=blocks).map_batches(_as_value_column)
 
@@ -110,7 +124,7 @@ def _as_value_column(batch: dict[str, Any]) -> dict[str, Any]:
     return {"value": batch["id"]}
 
 
-def read_parquet_bulk(paths: Any, **options: Any) -> Any:
+def read_parquet_bulk(paths: str | list[str], **options: object) -> Dataset:
     return ray.data.read_parquet(paths, **options)
 
 
@@ -121,21 +135,23 @@ def set_progress_bars(enabled: bool) -> bool:
 
 
 def to_torch(
-    self: Any,
+    self: Dataset,
     *,
     label_column: str | None = None,
     feature_columns: Any = None,
-    label_column_dtype: Any = None,
+    label_column_dtype: torch.dtype | None = None,
     feature_column_dtypes: Any = None,
     batch_size: int = 1,
     unsqueeze_label_tensor: bool = True,
     unsqueeze_feature_tensors: bool = True,
-    **options: Any,
-) -> Any:
+    **options: object,
+) -> torch.utils.data.IterableDataset:
     """An IterableDataset of (features, label). Features: a tensor, or a list or dict of them."""
     import torch
 
-    def tensor(batch: dict[str, Any], names: list[str], dtype: Any, unsqueeze: bool) -> Any:
+    def tensor(
+        batch: dict[str, Any], names: list[str], dtype: torch.dtype | None, unsqueeze: bool
+    ) -> torch.Tensor:
         parts = [torch.tensor(batch[name], dtype=dtype) for name in names]
         return torch.cat([p.unsqueeze(1) for p in parts] if unsqueeze else parts, int(unsqueeze))
 
@@ -152,6 +168,8 @@ def to_torch(
         )
 
     class Batches(torch.utils.data.IterableDataset):  # type: ignore[misc]
+        """Defined here, since its base needs PyTorch."""
+
         def __iter__(_) -> Iterator[tuple[Any, Any]]:
             source = iterate(
                 self.iter_batches, batch_size=batch_size, batch_format="numpy", **options

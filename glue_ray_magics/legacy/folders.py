@@ -34,7 +34,7 @@ def fetch(node_id: str, source: str, folder: str) -> None:
     unpack(_on_node(node_id, pack, source), folder)
 
 
-def _on_node(node_id: str, function: Callable[..., Any], *args: Any) -> Any:
+def _on_node(node_id: str, function: Callable[..., Any], *args: object) -> Any:
     import ray
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 

@@ -10,10 +10,13 @@ import dis
 import inspect
 import sys
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
+
+if TYPE_CHECKING:
+    from types import CodeType
 
 
 def expects_dataframe(function: Any) -> bool:
@@ -42,7 +45,7 @@ def _batch_parameter(function: Any) -> tuple[Any, inspect.Parameter | None]:
     return target, next(iter(parameters[is_class:]), None)
 
 
-def _steps(code: Any) -> Iterator[tuple[str, Any]]:
+def _steps(code: CodeType) -> Iterator[tuple[str, Any]]:
     """The bytecode, in terms that are the same from one Python to the next."""
     for instruction in dis.get_instructions(code):
         name, value = instruction.opname, instruction.argval

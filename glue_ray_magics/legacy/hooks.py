@@ -49,6 +49,8 @@ def _adapt(module: ModuleType) -> None:
 
 
 class _Finder:
+    """First on `sys.meta_path`. It passes on every module that the tables do not name."""
+
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:

@@ -6,13 +6,16 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import ray.data
 import ray.train
 from ray.data.dataset import MaterializedDataset
 
 from glue_ray_magics.legacy import datasets as old_datasets
+
+if TYPE_CHECKING:
+    from ray.data import Dataset, Preprocessor
 
 
 @dataclasses.dataclass
@@ -65,7 +68,9 @@ class Ingest(ray.train.DataConfig):  # type: ignore[misc]
         changes = {} if given is None else vars(given)
         return dataclasses.replace(default, **{k: v for k, v in changes.items() if v is not None})
 
-    def preprocess(self, datasets: dict[str, Any], preprocessor: Any) -> dict[str, Any]:
+    def preprocess(
+        self, datasets: dict[str, Any], preprocessor: Preprocessor | None
+    ) -> dict[str, Any]:
         datasets = {
             name: old_datasets.with_old_defaults(data, quiet=True)
             for name, data in datasets.items()
@@ -85,14 +90,14 @@ class Ingest(ray.train.DataConfig):  # type: ignore[misc]
         }
 
     def configure(
-        self, datasets: dict[str, Any], world_size: int, *args: Any, **kwargs: Any
+        self, datasets: dict[str, Any], world_size: int, *args: object, **kwargs: object
     ) -> list[dict[str, Any]]:
         if self._todays:
             return list(self._todays.configure(datasets, world_size, *args, **kwargs))
         shares = {name: self._share(name, data, world_size) for name, data in datasets.items()}
         return [{name: Shard(shares[name][rank]) for name in shares} for rank in range(world_size)]
 
-    def _share(self, name: str, data: Any, workers: int) -> list[Any]:
+    def _share(self, name: str, data: Dataset, workers: int) -> list[Any]:
         config = self._config(name)
         if self._split_all:
             data = data.materialize()

@@ -39,7 +39,7 @@ class _Reporting(keras.callbacks.Callback):  # type: ignore[misc]
         self._counts: Counter[str] = Counter()
         self._metrics = metrics
 
-    def _on_event(self, event: str, *args: Any, **kwargs: Any) -> None:
+    def _on_event(self, event: str, *args: object, **kwargs: object) -> None:
         if event not in self._frequencies:
             return
         logs = kwargs.get("logs", args[-1] if args else None)
@@ -99,6 +99,8 @@ class ReportCheckpointCallback(_Reporting):
 
 
 class TuneReportCallback(_Reporting):
+    """Ray 2.4's: it reports metrics to Tune, and saves nothing."""
+
     def __init__(self, metrics: Metrics = None, on: Events = "epoch_end") -> None:
         super().__init__(metrics, on)
 
@@ -128,7 +130,7 @@ class TuneReportCheckpointCallback(_Reporting):
 
 def new_report_checkpoint_callback(
     original: Callable[..., Any], cls: type, /, *args: Any, **kwargs: Any
-) -> Any:
+) -> keras.callbacks.Callback:
     # Today's callback reports to Train V2, which a Tune trial does not have.
     on_v1 = ray_private.v1_session() is not None and configs.v2_is_default()
     if cls.__module__.startswith("ray.") and (on_v1 or storage.in_old_style_run()):
@@ -138,7 +140,7 @@ def new_report_checkpoint_callback(
 
 def new_tune_checkpoint_callback(
     original: Callable[..., Any], cls: type, /, *args: Any, **kwargs: Any
-) -> Any:
+) -> keras.callbacks.Callback:
     todays = kwargs.keys() & {"checkpoint_on", "report_metrics_on"} or (
         args and isinstance(args[0], (str, list)) and set(_listed(args[0])) <= set(_EVENTS)
     )

@@ -11,29 +11,42 @@ import shutil
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from glue_ray_magics.legacy import checkpoint_files as files
 from glue_ray_magics.legacy import notice, storage
 from glue_ray_magics.legacy.checkpoint import Checkpoint
 
+if TYPE_CHECKING:
+    import ray.train
+    import torch
+    import xgboost
+    from ray.data import Preprocessor
+    from tensorflow import keras
+
 MODEL_KEY = "model"
 
 
 class TensorflowCheckpoint(Checkpoint):
+    """Ray 2.4's: a Keras model's weights, or the files that it was saved as."""
+
     kind = "TensorflowCheckpoint"
 
     @classmethod
-    def from_model(cls, model: Any, *, preprocessor: Any = None) -> Checkpoint:
+    def from_model(
+        cls, model: keras.Model, *, preprocessor: Preprocessor | None = None
+    ) -> Checkpoint:
         """Keep the weights alone: saving a whole model would need every worker to join in."""
         return cls.from_dict({MODEL_KEY: model.get_weights(), files.PREPROCESSOR_KEY: preprocessor})
 
     @classmethod
-    def from_saved_model(cls, dir_path: str, *, preprocessor: Any = None) -> Checkpoint:
+    def from_saved_model(
+        cls, dir_path: str, *, preprocessor: Preprocessor | None = None
+    ) -> Checkpoint:
         return cls.from_directory(dir_path).with_preprocessor(preprocessor)
 
     @classmethod
-    def from_h5(cls, file_path: str, *, preprocessor: Any = None) -> Checkpoint:
+    def from_h5(cls, file_path: str, *, preprocessor: Preprocessor | None = None) -> Checkpoint:
         if not os.path.isfile(file_path) or Path(file_path).suffix != ".h5":
             raise ValueError(f"from_h5 takes the path of an .h5 file, which {file_path} is not.")
         with tempfile.TemporaryDirectory() as folder:
@@ -41,7 +54,7 @@ class TensorflowCheckpoint(Checkpoint):
             return cls.from_saved_model(folder, preprocessor=preprocessor).in_memory()
 
     @classmethod
-    def from_ray_2_0_model(cls, model: Any) -> Checkpoint:
+    def from_ray_2_0_model(cls, model: keras.Model) -> Checkpoint:
         """For callers that only Ray 2.0 had, whose predictors gave one output as a number."""
         data = {MODEL_KEY: model.get_weights(), files.METADATA_KEY: {"scalar_outputs": True}}
         return cls.from_dict(data)
@@ -50,7 +63,7 @@ class TensorflowCheckpoint(Checkpoint):
     def has_scalar_outputs(self) -> bool:
         return bool(self._description.get("scalar_outputs"))
 
-    def get_model(self, model: Any = None, model_definition: Any = None) -> Any:
+    def get_model(self, model: Any = None, model_definition: Any = None) -> keras.Model:
         """The saved model. One saved as weights needs `model`: a Keras model, or its builder."""
         from tensorflow import keras
 
@@ -75,10 +88,14 @@ class TensorflowCheckpoint(Checkpoint):
 
 
 class TorchCheckpoint(Checkpoint):
+    """Ray 2.4's: a PyTorch module, or its state dict."""
+
     kind = "TorchCheckpoint"
 
     @classmethod
-    def from_state_dict(cls, state_dict: dict[str, Any], *, preprocessor: Any = None) -> Checkpoint:
+    def from_state_dict(
+        cls, state_dict: dict[str, Any], *, preprocessor: Preprocessor | None = None
+    ) -> Checkpoint:
         # DistributedDataParallel puts "module." before each name.
         state = {
             name.removeprefix("module."): value.cpu() if hasattr(value, "cpu") else value
@@ -87,14 +104,16 @@ class TorchCheckpoint(Checkpoint):
         return cls.from_dict({MODEL_KEY: state, files.PREPROCESSOR_KEY: preprocessor})
 
     @classmethod
-    def from_model(cls, model: Any, *, preprocessor: Any = None) -> Checkpoint:
+    def from_model(
+        cls, model: torch.nn.Module, *, preprocessor: Preprocessor | None = None
+    ) -> Checkpoint:
         from torch.nn.parallel import DistributedDataParallel
 
         if isinstance(model, DistributedDataParallel):
             model = model.module
         return cls.from_dict({MODEL_KEY: model, files.PREPROCESSOR_KEY: preprocessor})
 
-    def get_model(self, model: Any = None) -> Any:
+    def get_model(self, model: torch.nn.Module | None = None) -> torch.nn.Module:
         """The saved module. One saved as a state dict is loaded into `model`."""
         import torch
 
@@ -117,15 +136,19 @@ class TorchCheckpoint(Checkpoint):
 
 
 class XGBoostCheckpoint(Checkpoint):
+    """Ray 2.4's: a booster, in XGBoost's own format."""
+
     kind = "XGBoostCheckpoint"
 
     @classmethod
-    def from_model(cls, booster: Any, *, preprocessor: Any = None) -> Checkpoint:
+    def from_model(
+        cls, booster: xgboost.Booster, *, preprocessor: Preprocessor | None = None
+    ) -> Checkpoint:
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, MODEL_KEY).write_bytes(booster.save_raw("ubj"))
             return cls.from_directory(folder).with_preprocessor(preprocessor).in_memory()
 
-    def get_model(self) -> Any:
+    def get_model(self) -> xgboost.Booster:
         import xgboost
 
         with self.as_directory() as folder:
@@ -165,7 +188,9 @@ def _ours(todays_class: type) -> Any:
 
 
 def _removed_factory(name: str) -> Callable[..., Any]:
-    def factory(original: None, cls: type, /, *args: Any, **kwargs: Any) -> Any:
+    def factory(
+        original: None, cls: type, /, *args: object, **kwargs: object
+    ) -> ray.train.Checkpoint:
         notice.note_use(f"{cls.__name__}.{name}")
         return getattr(_ours(cls), name)(*args, **kwargs)
 
@@ -173,7 +198,9 @@ def _removed_factory(name: str) -> Callable[..., Any]:
 
 
 def _changed_factory(name: str) -> Callable[..., Any]:
-    def factory(original: Callable[..., Any], cls: type, /, *args: Any, **kwargs: Any) -> Any:
+    def factory(
+        original: Callable[..., Any], cls: type, /, *args: object, **kwargs: object
+    ) -> ray.train.Checkpoint:
         if storage.in_old_style_run():
             return getattr(_ours(cls), name)(*args, **kwargs)
         return original(cls, *args, **kwargs)
@@ -191,26 +218,30 @@ from_saved_model = _changed_factory("from_saved_model")
 from_state_dict = _changed_factory("from_state_dict")
 
 
-def from_directory(original: Callable[..., Any], cls: type, /, path: str | os.PathLike[str]) -> Any:
+def from_directory(
+    original: Callable[..., Any], cls: type, /, path: str | os.PathLike[str]
+) -> ray.train.Checkpoint:
     if files.is_air_checkpoint(os.fspath(path)):
         return _ours(cls).from_directory(path)
     return original(cls, path)
 
 
-def get_model(original: Callable[..., Any], self: Any, /, *args: Any, **kwargs: Any) -> Any:
+def get_model(
+    original: Callable[..., Any], self: ray.train.Checkpoint, /, *args: object, **kwargs: object
+) -> Any:
     if not args and not kwargs:
         return original(self)
     notice.note_use("TensorflowCheckpoint.get_model(model)")
     return _ours(type(self)).from_checkpoint(self).get_model(*args, **kwargs)
 
 
-def to_dict(self: Any) -> dict[str, Any]:
+def to_dict(self: ray.train.Checkpoint) -> dict[str, Any]:
     return Checkpoint.adopt(self).to_dict()
 
 
-def to_bytes(self: Any) -> bytes:
+def to_bytes(self: ray.train.Checkpoint) -> bytes:
     return Checkpoint.adopt(self).to_bytes()
 
 
-def to_uri(self: Any, uri: str) -> str:
+def to_uri(self: ray.train.Checkpoint, uri: str) -> str:
     return Checkpoint.adopt(self).to_uri(uri)

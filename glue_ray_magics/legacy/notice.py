@@ -8,6 +8,8 @@ from dataclasses import dataclass
 
 @dataclass
 class _State:
+    """This process's first old name, and who is yet to be told of it."""
+
     first_name: str | None = None
     callback: Callable[[str], None] | None = None
 

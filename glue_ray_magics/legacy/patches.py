@@ -12,6 +12,8 @@ from glue_ray_magics.legacy import ray_private
 
 
 class Patch(NamedTuple):
+    """A call of Ray's, and our function that `adapting` wraps around it."""
+
     module: str
     target: str
     around: str

@@ -8,10 +8,13 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from glue_ray_magics.legacy import datasets
 from glue_ray_magics.legacy.ingest import Shard
+
+if TYPE_CHECKING:
+    from ray.data import Dataset
 
 _TRANSFORMS = {
     name: name.removesuffix("_each_window")
@@ -27,7 +30,9 @@ _WRITERS = ("write_csv", "write_json", "write_parquet", "write_tfrecords")
 
 
 class DatasetPipeline:
-    def __init__(self, dataset: Any, epochs: int | None) -> None:
+    """What `Dataset.window` and `Dataset.repeat` return to an old program."""
+
+    def __init__(self, dataset: Dataset, epochs: int | None) -> None:
         """`dataset` is computed afresh in each epoch. None for `epochs` means without end."""
         self._dataset = dataset
         self._epochs = epochs
@@ -47,7 +52,7 @@ class DatasetPipeline:
         epochs = itertools.islice(self.iter_datasets(), max_epoch if max_epoch > 0 else None)
         return (DatasetPipeline(dataset, 1) for dataset in epochs)
 
-    def split(self, n: int, *, equal: bool = False, **_: Any) -> list[DatasetPipeline]:
+    def split(self, n: int, *, equal: bool = False, **_: object) -> list[DatasetPipeline]:
         """Shares for `n` consumers, which must all read at the same time."""
         shares = self._dataset.streaming_split(n, equal=equal)
         return [DatasetPipeline(share, self._epochs) for share in shares]
@@ -69,14 +74,14 @@ class DatasetPipeline:
         for row in self.take(limit):
             print(row)
 
-    def to_tf(self, *args: Any, **kwargs: Any) -> Any:
+    def to_tf(self, *args: object, **kwargs: object) -> Any:
         return Shard(self._dataset).to_tf(*args, **kwargs).repeat(self._epochs)
 
     def to_torch(self, **options: Any) -> Any:
         return datasets.to_torch(self, **options)
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
-        def transform(*args: Any, **kwargs: Any) -> DatasetPipeline:
+        def transform(*args: object, **kwargs: object) -> DatasetPipeline:
             if name == "map_batches":
                 # Only old programs have pipelines, so this default is not in doubt.
                 kwargs.setdefault("batch_format", "native")
@@ -84,11 +89,11 @@ class DatasetPipeline:
                 lambda data: getattr(data, _TRANSFORMS[name])(*args, **kwargs)
             )
 
-        def iterate(**kwargs: Any) -> Iterator[Any]:
+        def iterate(**kwargs: object) -> Iterator[Any]:
             for dataset in self.iter_datasets():
                 yield from getattr(Shard(dataset), name)(**kwargs)
 
-        def write(*args: Any, **kwargs: Any) -> None:
+        def write(*args: object, **kwargs: object) -> None:
             for _ in range(self._finite("write")):
                 getattr(self._dataset, name)(*args, **kwargs)
 
@@ -109,10 +114,10 @@ class DatasetPipeline:
 
 
 def window(
-    self: Any, *, blocks_per_window: Any = 10, bytes_per_window: Any = None
+    self: Dataset, *, blocks_per_window: int = 10, bytes_per_window: int | None = None
 ) -> DatasetPipeline:
     return DatasetPipeline(datasets.with_old_defaults(self), 1)
 
 
-def repeat(self: Any, times: int | None = None) -> DatasetPipeline:
+def repeat(self: Dataset, times: int | None = None) -> DatasetPipeline:
     return window(self).repeat(times)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -16,15 +16,25 @@ from glue_ray_magics.legacy.model_checkpoints import (
     XGBoostCheckpoint,
 )
 
+if TYPE_CHECKING:
+    import torch
+    import xgboost
+    from numpy.typing import NDArray
+    from ray.data import Preprocessor
+    from tensorflow import keras
+
+    from glue_ray_magics.legacy.batches import Batch
+    from glue_ray_magics.legacy.checkpoint import Checkpoint
+
 
 class Predictor:
     """A subclass has `from_checkpoint`, and `_predict_pandas` or `_predict_numpy`."""
 
-    def __init__(self, preprocessor: Any = None) -> None:
+    def __init__(self, preprocessor: Preprocessor | None = None) -> None:
         self._preprocessor = preprocessor
 
     @classmethod
-    def from_checkpoint(cls, checkpoint: Any, *args: Any, **kwargs: Any) -> Predictor:
+    def from_checkpoint(cls, checkpoint: Checkpoint, *args: Any, **kwargs: Any) -> Predictor:
         raise NotImplementedError(f"{cls.__name__} must define from_checkpoint.")
 
     @classmethod
@@ -44,13 +54,13 @@ class Predictor:
             return cls.preferred_batch_format()
         return "pandas" if has_pandas else "numpy"
 
-    def get_preprocessor(self) -> Any:
+    def get_preprocessor(self) -> Preprocessor | None:
         return self._preprocessor
 
-    def set_preprocessor(self, preprocessor: Any) -> None:
+    def set_preprocessor(self, preprocessor: Preprocessor | None) -> None:
         self._preprocessor = preprocessor
 
-    def predict(self, data: Any, **kwargs: Any) -> Any:
+    def predict(self, data: Batch, **kwargs: Any) -> Batch:
         """Predictions for a batch: a DataFrame for a DataFrame, else arrays."""
         if not isinstance(data, (pd.DataFrame, np.ndarray, Mapping)):
             raise TypeError(
@@ -71,17 +81,19 @@ class Predictor:
             f"{type(self).__name__} must define _predict_pandas or _predict_numpy."
         )
 
-    def _predict_numpy(self, data: Any, **kwargs: Any) -> Any:
+    def _predict_numpy(self, data: Batch, **kwargs: Any) -> Batch:
         raise NotImplementedError
 
 
 class FunctionPredictor(Predictor):
+    """What `from_pandas_udf` makes: the user's function is the model."""
+
     def __init__(self, function: Callable[..., pd.DataFrame]) -> None:
         super().__init__()
         self._function = function
 
     @classmethod
-    def from_checkpoint(cls, checkpoint: Any, *args: Any, **kwargs: Any) -> Predictor:
+    def from_checkpoint(cls, checkpoint: Checkpoint, *args: Any, **kwargs: Any) -> Predictor:
         return cls(checkpoint.to_dict()["function"])
 
     def _predict_pandas(self, data: pd.DataFrame, **kwargs: Any) -> pd.DataFrame:
@@ -97,10 +109,10 @@ class _TensorPredictor(Predictor):
         """Override this for a model whose output is not a tensor or a dict of them."""
         raise NotImplementedError
 
-    def predict(self, data: Any, dtype: Any = None, **kwargs: Any) -> Any:
+    def predict(self, data: Batch, dtype: Any = None, **kwargs: Any) -> Batch:
         return super().predict(data, dtype=dtype, **kwargs)
 
-    def _predict_numpy(self, data: Any, dtype: Any = None, **kwargs: Any) -> Any:
+    def _predict_numpy(self, data: Batch, dtype: Any = None, **kwargs: Any) -> Batch:
         if not isinstance(data, Mapping):
             data = {batches.TENSOR_COLUMN: data}
         dtypes = dtype if isinstance(dtype, Mapping) else dict.fromkeys(data, dtype)
@@ -109,7 +121,7 @@ class _TensorPredictor(Predictor):
         outputs = output if isinstance(output, Mapping) else {"predictions": output}
         return {name: self._to_column(tensor) for name, tensor in outputs.items()}
 
-    def _to_column(self, tensor: Any) -> Any:
+    def _to_column(self, tensor: Any) -> NDArray[Any]:
         if not hasattr(tensor, "shape"):
             raise ValueError(
                 f"The model returned a {type(tensor).__name__}, not a tensor or a dict of tensors. "
@@ -118,19 +130,21 @@ class _TensorPredictor(Predictor):
         array = np.asarray(tensor.detach().cpu() if hasattr(tensor, "detach") else tensor)
         return array[:, 0] if self._scalar_outputs and array.shape[1:] == (1,) else array
 
-    def _to_tensor(self, array: Any, dtype: Any) -> Any:
+    def _to_tensor(self, array: NDArray[Any], dtype: Any) -> Any:
         raise NotImplementedError
 
 
 class TensorflowPredictor(_TensorPredictor):
+    """Applies a Keras model. Users call it, or give its class to `BatchPredictor`."""
+
     def __init__(
         self,
         model_definition: Callable[[], Any] | None = None,
-        preprocessor: Any = None,
+        preprocessor: Preprocessor | None = None,
         model_weights: list[Any] | None = None,
         use_gpu: bool = False,
         *,
-        model: Any = None,
+        model: keras.Model | None = None,
     ) -> None:
         """Takes `model`, as in Ray 2.4, or its builder and weights, as in Ray 2.0."""
         super().__init__(preprocessor)
@@ -145,9 +159,12 @@ class TensorflowPredictor(_TensorPredictor):
 
     @classmethod
     def from_checkpoint(
-        cls, checkpoint: Any, model_definition: Any = None, use_gpu: bool = False
+        cls,
+        checkpoint: Checkpoint,
+        model_definition: keras.Model | Callable[[], keras.Model] | None = None,
+        use_gpu: bool = False,
     ) -> TensorflowPredictor:
-        saved: Any = TensorflowCheckpoint.from_checkpoint(checkpoint)
+        saved = TensorflowCheckpoint.from_checkpoint(checkpoint)
         model, preprocessor = saved.get_model(model_definition), saved.get_preprocessor()
         predictor = cls(model=model, preprocessor=preprocessor, use_gpu=use_gpu)
         predictor._scalar_outputs = saved.has_scalar_outputs
@@ -159,14 +176,21 @@ class TensorflowPredictor(_TensorPredictor):
         with tf.device("GPU:0") if self.use_gpu else contextlib.nullcontext():
             return self._model(inputs)
 
-    def _to_tensor(self, array: Any, dtype: Any) -> Any:
+    def _to_tensor(self, array: NDArray[Any], dtype: Any) -> Any:
         import tensorflow as tf
 
         return tf.convert_to_tensor(array, dtype=dtype)
 
 
 class TorchPredictor(_TensorPredictor):
-    def __init__(self, model: Any, preprocessor: Any = None, use_gpu: bool = False) -> None:
+    """Applies a PyTorch module. Users call it, or give its class to `BatchPredictor`."""
+
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        preprocessor: Preprocessor | None = None,
+        use_gpu: bool = False,
+    ) -> None:
         super().__init__(preprocessor)
         self.use_gpu = use_gpu
         self.device = "cuda" if use_gpu else "cpu"
@@ -174,9 +198,9 @@ class TorchPredictor(_TensorPredictor):
 
     @classmethod
     def from_checkpoint(
-        cls, checkpoint: Any, model: Any = None, use_gpu: bool = False
+        cls, checkpoint: Checkpoint, model: torch.nn.Module | None = None, use_gpu: bool = False
     ) -> TorchPredictor:
-        saved: Any = TorchCheckpoint.from_checkpoint(checkpoint)
+        saved = TorchCheckpoint.from_checkpoint(checkpoint)
         return cls(saved.get_model(model), saved.get_preprocessor(), use_gpu)
 
     def call_model(self, inputs: Any) -> Any:
@@ -185,29 +209,33 @@ class TorchPredictor(_TensorPredictor):
         with torch.no_grad():
             return self.model(inputs)
 
-    def _to_tensor(self, array: Any, dtype: Any) -> Any:
+    def _to_tensor(self, array: NDArray[Any], dtype: torch.dtype | None) -> torch.Tensor:
         import torch
 
         return torch.tensor(array, dtype=dtype, device=self.device)
 
 
 class XGBoostPredictor(Predictor):
-    def __init__(self, model: Any, preprocessor: Any = None) -> None:
+    """Applies a booster. Users call it, or give its class to `BatchPredictor`."""
+
+    def __init__(self, model: xgboost.Booster, preprocessor: Preprocessor | None = None) -> None:
         super().__init__(preprocessor)
         self.model = model
 
     @classmethod
-    def from_checkpoint(cls, checkpoint: Any) -> XGBoostPredictor:
-        saved: Any = XGBoostCheckpoint.from_checkpoint(checkpoint)
+    def from_checkpoint(cls, checkpoint: Checkpoint) -> XGBoostPredictor:
+        saved = XGBoostCheckpoint.from_checkpoint(checkpoint)
         return cls(saved.get_model(), saved.get_preprocessor())
 
-    def predict(self, data: Any, feature_columns: Any = None, **kwargs: Any) -> Any:
+    def predict(
+        self, data: Batch, feature_columns: list[Any] | None = None, **kwargs: Any
+    ) -> Batch:
         return super().predict(data, feature_columns=feature_columns, **kwargs)
 
     def _predict_pandas(
         self,
         data: pd.DataFrame,
-        feature_columns: Any = None,
+        feature_columns: list[Any] | None = None,
         dmatrix_kwargs: dict[str, Any] | None = None,
         **kwargs: Any,
     ) -> pd.DataFrame:

@@ -4,12 +4,18 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 from ray.data.preprocessor import Preprocessor
 
 from glue_ray_magics.legacy import batches, notice, ray_private
+
+if TYPE_CHECKING:
+    from numpy.typing import DTypeLike
+    from ray.data import Dataset
+
+    from glue_ray_magics.legacy.batches import Batch
 
 logger = logging.getLogger(__name__)
 
@@ -23,7 +29,7 @@ class Concatenator(Preprocessor):  # type: ignore[misc]
         output_column_name: str = "concat_out",
         include: str | list[str] | None = None,
         exclude: str | list[str] | None = None,
-        dtype: Any = None,
+        dtype: DTypeLike | None = None,
         raise_if_missing: bool = False,
     ) -> None:
         super().__init__()
@@ -77,7 +83,9 @@ class BatchMapper(Preprocessor):  # type: ignore[misc]
         self.batch_format = batch_format or "pandas"
         self.batch_size = batch_size
 
-    def transform(self, ds: Any, *, batch_size: int | None = None, **options: Any) -> Any:
+    def transform(
+        self, ds: Dataset, *, batch_size: int | None = None, **options: object
+    ) -> Dataset:
         own_size = batches.OLD_DEFAULT_SIZE if self.batch_size == "default" else self.batch_size
         return ds.map_batches(
             self.transform_batch,
@@ -87,7 +95,7 @@ class BatchMapper(Preprocessor):  # type: ignore[misc]
             **{name: value for name, value in options.items() if value is not None},
         )
 
-    def transform_batch(self, data: Any) -> Any:
+    def transform_batch(self, data: Batch) -> Batch:
         convert = batches.to_pandas if self.batch_format == "pandas" else batches.to_numpy
         return self.fn(convert(data))
 
@@ -98,7 +106,9 @@ class BatchMapper(Preprocessor):  # type: ignore[misc]
         return f"BatchMapper(fn={getattr(self.fn, '__name__', self.fn)})"
 
 
-def new_concatenator(original: Callable[..., Any], cls: type, /, *args: Any, **kwargs: Any) -> Any:
+def new_concatenator(
+    original: Callable[..., Any], cls: type, /, *args: Any, **kwargs: Any
+) -> Preprocessor:
     names_no_columns = "columns" not in kwargs and (not args or isinstance(args[0], str))
     # Unpickling calls __new__ with no arguments, as does a bare `Concatenator()`.
     if cls.__module__.startswith("ray.") and names_no_columns and (args or kwargs):
@@ -108,7 +118,7 @@ def new_concatenator(original: Callable[..., Any], cls: type, /, *args: Any, **k
 
 
 def init_concatenator(
-    original: Callable[..., None], self: Any, /, *args: Any, **kwargs: Any
+    original: Callable[..., None], self: Any, /, *args: object, **kwargs: object
 ) -> None:
     """A bare `Concatenator()` joined every column; only here does it differ from unpickling."""
     if args or kwargs or not type(self).__module__.startswith("ray."):
@@ -119,7 +129,9 @@ def init_concatenator(
     Concatenator.__init__(self)
 
 
-def fit(original: Callable[..., Any], self: Any, /, *args: Any, **kwargs: Any) -> Any:
+def fit(
+    original: Callable[..., Any], self: Preprocessor, /, *args: object, **kwargs: object
+) -> Preprocessor:
     # Preprocessor had no __init__, so subclasses of that time do not call it.
     if ray_private.lacks_base_state(self):
         Preprocessor.__init__(self)

@@ -10,9 +10,15 @@ import inspect
 import sys
 import traceback
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from glue_ray_magics.common.private_names import RAY
+
+if TYPE_CHECKING:
+    import ray.train
+    from ray.data import Dataset, Preprocessor
+    from ray.tune import ExperimentAnalysis, Trainable
+    from ray.tune.experiment import Trial
 
 _SESSION = "ray.train._internal.session"
 _STORAGE = "ray.train._internal.storage"
@@ -108,16 +114,18 @@ def storage_is_shared(storage: Any) -> bool:
     return True
 
 
-def training_result(checkpoint: Any, metrics: dict[str, Any]) -> Any:
+def training_result(checkpoint: ray.train.Checkpoint | None, metrics: dict[str, Any]) -> Any:
     return RAY.find(f"{_SESSION}:_TrainingResult")(checkpoint, metrics)
 
 
-def trainable_storage(trainable: Any) -> Any:
+def trainable_storage(trainable: Trainable) -> Any:
     RAY.require(trainable, "_storage")
     return trainable._storage
 
 
-def trial_checkpoints(analysis: Any, trial: Any, metric: str | None) -> list[tuple[Any, Any]]:
+def trial_checkpoints(
+    analysis: ExperimentAnalysis, trial: Trial, metric: str | None
+) -> list[tuple[Any, Any]]:
     RAY.require(analysis, "_get_trial_checkpoints_with_metric")
     return list(analysis._get_trial_checkpoints_with_metric(trial, metric))
 
@@ -149,7 +157,7 @@ def skip_progress_bar_warning() -> None:
     log_once(PROGRESS_WARNING_KEY)
 
 
-def with_own_context(dataset: Any) -> Any:
+def with_own_context(dataset: Dataset) -> Dataset:
     return type(dataset).copy(dataset, _deep_copy=True)
 
 
@@ -160,7 +168,7 @@ def predictor_batch_format(predictor_cls: Any) -> str:
     return str(getattr(chosen, "value", chosen))
 
 
-def lacks_base_state(preprocessor: Any) -> bool:
+def lacks_base_state(preprocessor: Preprocessor) -> bool:
     name = "_stat_computation_plan"
     if hasattr(preprocessor, name):
         return False
@@ -173,7 +181,7 @@ def lacks_base_state(preprocessor: Any) -> bool:
 class V1Trainer:
     """Goes before one of Train V1's trainers among a class's bases, and opens it to us."""
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: object, **kwargs: object) -> None:
         # Ray would simply not call an override whose name it has changed.
         overridden = ("_log_v2_deprecation_warnings", "_backend_executor_cls", "_propagate_results")
         base = RAY.find("ray.train.data_parallel_trainer:DataParallelTrainer")
@@ -183,7 +191,7 @@ class V1Trainer:
     def _log_v2_deprecation_warnings(self) -> None:
         """Ray's version refuses to go on while V2 is enabled."""
 
-    def _backend_executor_cls(self, **arguments: Any) -> Any:
+    def _backend_executor_cls(self, **arguments: object) -> Any:
         executor = RAY.find("ray.train._internal.backend_executor:BackendExecutor")(**arguments)
         start = executor.start
 

@@ -22,7 +22,9 @@ _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 _v2_arguments: weakref.WeakKeyDictionary[Any, _Arguments] = weakref.WeakKeyDictionary()
 
 
-def new_trainer(original: Callable[..., Any], cls: type, /, *args: Any, **kwargs: Any) -> Any:
+def new_trainer(
+    original: Callable[..., Any], cls: type, /, *args: object, **kwargs: object
+) -> object:
     old_argument = _old_argument(kwargs)
     if old_argument and _is_rays_own(cls):
         notice.note_use(f"{cls.__name__}({old_argument})")
@@ -44,7 +46,7 @@ def new_trainer(original: Callable[..., Any], cls: type, /, *args: Any, **kwargs
     return trainer
 
 
-def for_tuner(trainable: Any) -> Any:
+def for_tuner(trainable: object) -> object:
     """The old-style form of a Train V2 trainer, which no Tuner takes; anything else as it is."""
     if not _is_rays_own(type(trainable)) or trainable not in _v2_arguments:
         return trainable
@@ -54,7 +56,7 @@ def for_tuner(trainable: Any) -> Any:
     return load(_OLD_STYLE_CLASSES[type(trainable).__name__])(*args, **kwargs)
 
 
-def restore(original: Callable[..., Any], cls: type, /, *args: Any, **kwargs: Any) -> Any:
+def restore(original: Callable[..., Any], cls: type, /, *args: object, **kwargs: object) -> object:
     """`Trainer.restore` and `Trainer.can_restore`, which Train V2 refuses."""
     if not _is_rays_own(cls) or not configs.v2_is_default():
         return original(cls, *args, **kwargs)

@@ -18,7 +18,7 @@ from glue_ray_magics.legacy.checkpoint import Checkpoint
 OLD_NAME_KEY = "_old_ray_name"
 
 
-def report(metrics: Mapping[str, Any], *, checkpoint: Any = None) -> None:
+def report(metrics: Mapping[str, Any], *, checkpoint: ray.train.Checkpoint | None = None) -> None:
     """Report metrics, and optionally a checkpoint. Every worker must call it equally often."""
     if not isinstance(metrics, Mapping):
         raise TypeError(f"session.report takes a dict of metrics, not {type(metrics).__name__}.")
@@ -30,7 +30,9 @@ def report(metrics: Mapping[str, Any], *, checkpoint: Any = None) -> None:
     report_as("ray.air.session", dict(metrics), checkpoint)
 
 
-def report_as(old_name: str, metrics: dict[str, Any], checkpoint: Any = None) -> None:
+def report_as(
+    old_name: str, metrics: dict[str, Any], checkpoint: ray.train.Checkpoint | None = None
+) -> None:
     running = ray_private.v1_session()
     if running is not None:
         if running.world_rank is None and checkpoint is None and "report" not in vars(running):
@@ -56,7 +58,9 @@ def report_with_next(checkpoint: Checkpoint, done: Callable[[], None] = lambda: 
         return
     waiting = checkpoint
 
-    def report_once(metrics: dict[str, Any], checkpoint: Any = None) -> None:
+    def report_once(
+        metrics: dict[str, Any], checkpoint: ray.train.Checkpoint | None = None
+    ) -> None:
         del running.report
         try:
             running.report(metrics, checkpoint=checkpoint or waiting)
@@ -104,7 +108,7 @@ get_trial_dir = _context_getter("get_trial_dir")
 get_trial_resources = _context_getter("get_trial_resources")
 
 
-def train_report(*args: Any, **kwargs: Any) -> None:
+def train_report(*args: object, **kwargs: Any) -> None:
     """`ray.train.report` on an old-style worker: today's form, or Ray 2.0's keywords."""
     if args or isinstance(kwargs.get("metrics"), Mapping):
         ray_private.v1_session_function("report")(*args, **kwargs)
@@ -112,7 +116,7 @@ def train_report(*args: Any, **kwargs: Any) -> None:
         report(kwargs)
 
 
-def save_checkpoint(**values: Any) -> None:
+def save_checkpoint(**values: object) -> None:
     report_with_next(Checkpoint.from_dict(values))
 
 

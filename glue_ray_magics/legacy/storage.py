@@ -12,7 +12,7 @@ import contextvars
 import os
 import tempfile
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pyarrow.fs
 import ray
@@ -20,6 +20,10 @@ import ray
 from glue_ray_magics.legacy import checkpoint_files as files
 from glue_ray_magics.legacy import folders, ray_private
 from glue_ray_magics.legacy.checkpoint import Checkpoint
+
+if TYPE_CHECKING:
+    from ray.data import Preprocessor
+    from ray.tune import Trainable
 
 _starting_old_style = contextvars.ContextVar("starting_old_style", default=False)
 
@@ -40,20 +44,24 @@ def in_old_style_run() -> bool:
     return running is not None and getattr(running.storage, "air_old_style", False)
 
 
-def attach_preprocessor(preprocessor: Any) -> None:
+def attach_preprocessor(preprocessor: Preprocessor | None) -> None:
     """Have every checkpoint of the workers that this trial starts carry the preprocessor."""
     storage = ray_private.v1_session().storage
     storage.air_old_style, storage.air_preprocessor = True, preprocessor
 
 
-def init_storage(original: Callable[..., None], self: Any, /, *args: Any, **kwargs: Any) -> None:
+def init_storage(
+    original: Callable[..., None], self: Any, /, *args: object, **kwargs: object
+) -> None:
     original(self, *args, **kwargs)
     self.air_old_style = _starting_old_style.get()
     if ray.is_initialized():
         self.air_home_node = ray.get_runtime_context().get_node_id()
 
 
-def persist(original: Callable[..., Any], storage: Any, /, checkpoint: Any) -> Any:
+def persist(
+    original: Callable[..., Any], storage: Any, /, checkpoint: ray.train.Checkpoint
+) -> ray.train.Checkpoint:
     if not isinstance(checkpoint, Checkpoint) and not getattr(storage, "air_old_style", False):
         return original(storage, checkpoint)
     checkpoint = Checkpoint.adopt(checkpoint)
@@ -70,8 +78,8 @@ def persist(original: Callable[..., Any], storage: Any, /, checkpoint: Any) -> A
 
 
 def save_trainable(
-    original: Callable[..., Any], trainable: Any, /, checkpoint_dir: str, returned: Any
-) -> Any:
+    original: Callable[..., Any], trainable: Trainable, /, checkpoint_dir: str, returned: object
+) -> object:
     """`save_checkpoint` could once return a file in its folder, for `load_checkpoint` to get."""
     description: dict[str, Any] = {}
     if isinstance(returned, (str, os.PathLike)) and returned != checkpoint_dir:
@@ -85,7 +93,9 @@ def save_trainable(
     return original(trainable, checkpoint_dir, returned)
 
 
-def restore_trainable(original: Callable[..., Any], trainable: Any, /, checkpoint_path: Any) -> Any:
+def restore_trainable(
+    original: Callable[..., Any], trainable: Trainable, /, checkpoint_path: Any
+) -> object:
     saved = getattr(checkpoint_path, "checkpoint", checkpoint_path)
     metrics = getattr(checkpoint_path, "metrics", {})
     if isinstance(saved, str) and files.is_air_checkpoint(saved):
@@ -104,7 +114,7 @@ def restore_trainable(original: Callable[..., Any], trainable: Any, /, checkpoin
         return original(trainable, checkpoint_path)
 
 
-def scratch_folder(trainable: Any = None) -> str:
+def scratch_folder(trainable: Trainable | None = None) -> str:
     """A new folder among the trial's working files, which end with the Ray session."""
     if trainable is None:
         storage = getattr(ray_private.v1_session(), "storage", None)
@@ -117,10 +127,10 @@ def scratch_folder(trainable: Any = None) -> str:
 
 
 @contextlib.contextmanager
-def _loading_the_returned_file(trainable: Any) -> Iterator[None]:
+def _loading_the_returned_file(trainable: Trainable) -> Iterator[None]:
     load = trainable.load_checkpoint
 
-    def load_checkpoint(source: Any) -> Any:
+    def load_checkpoint(source: Any) -> object:
         inner = files.read_description(source).get("file") if isinstance(source, str) else None
         return load(os.path.normpath(os.path.join(source, inner)) if inner else source)
 
@@ -131,5 +141,5 @@ def _loading_the_returned_file(trainable: Any) -> Iterator[None]:
         del trainable.load_checkpoint
 
 
-def _is_local(filesystem: Any) -> bool:
+def _is_local(filesystem: pyarrow.fs.FileSystem) -> bool:
     return isinstance(filesystem, pyarrow.fs.LocalFileSystem)

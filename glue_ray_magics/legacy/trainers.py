@@ -7,7 +7,7 @@ import functools
 import logging
 import os
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import ray.air
 import ray.data
@@ -18,6 +18,11 @@ from ray.train.base_trainer import TrainingFailedError
 from glue_ray_magics.legacy import install, ray_private, session, storage
 from glue_ray_magics.legacy.checkpoint import Checkpoint
 from glue_ray_magics.legacy.ingest import DatasetConfig, Ingest
+
+if TYPE_CHECKING:
+    from ray.data import Preprocessor
+    from ray.train.tensorflow import TensorflowConfig
+    from ray.train.torch import TorchConfig
 
 
 class DataParallelTrainer(ray_private.V1Trainer, data_parallel_trainer.DataParallelTrainer):  # type: ignore[misc]
@@ -30,11 +35,11 @@ class DataParallelTrainer(ray_private.V1Trainer, data_parallel_trainer.DataParal
         self,
         train_loop_per_worker: Callable[..., Any],
         *,
-        preprocessor: Any = None,
+        preprocessor: Preprocessor | None = None,
         dataset_config: dict[str, DatasetConfig] | Any = None,
-        scaling_config: Any = None,
-        run_config: Any = None,
-        resume_from_checkpoint: Any = None,
+        scaling_config: object = None,
+        run_config: object = None,
+        resume_from_checkpoint: ray.train.Checkpoint | None = None,
         **arguments: Any,
     ) -> None:
         if preprocessor is not None and not isinstance(preprocessor, ray.data.Preprocessor):
@@ -57,10 +62,10 @@ class DataParallelTrainer(ray_private.V1Trainer, data_parallel_trainer.DataParal
         return Ingest(dataset_config, list(datasets))
 
     @property
-    def resume_from_checkpoint(self) -> Any:
+    def resume_from_checkpoint(self) -> ray.train.Checkpoint | None:
         return self.starting_checkpoint
 
-    def fit(self) -> Any:
+    def fit(self) -> ray.air.Result:
         try:
             return super().fit()
         except TrainingFailedError as error:
@@ -93,11 +98,13 @@ class DataParallelTrainer(ray_private.V1Trainer, data_parallel_trainer.DataParal
 
 
 class TensorflowTrainer(DataParallelTrainer):
+    """What `routing` makes of an old-style call to Ray's class of this name."""
+
     def __init__(
         self,
         train_loop_per_worker: Callable[..., Any],
         *,
-        tensorflow_config: Any = None,
+        tensorflow_config: TensorflowConfig | None = None,
         **arguments: Any,
     ) -> None:
         from ray.train.tensorflow import TensorflowConfig
@@ -107,11 +114,13 @@ class TensorflowTrainer(DataParallelTrainer):
 
 
 class TorchTrainer(DataParallelTrainer):
+    """What `routing` makes of an old-style call to Ray's class of this name."""
+
     def __init__(
         self,
         train_loop_per_worker: Callable[..., Any],
         *,
-        torch_config: Any = None,
+        torch_config: TorchConfig | None = None,
         **arguments: Any,
     ) -> None:
         from ray.train.torch import TorchConfig
@@ -129,7 +138,7 @@ def _in_own_folder(train: Callable[..., Any]) -> Callable[..., Any]:
         raise TypeError(f"`train_loop_per_worker` must be a function, not {train!r}.")
 
     @functools.wraps(train)
-    def train_in_own_folder(*args: Any) -> Any:
+    def train_in_own_folder(*args: object) -> object:
         if os.environ.get("RAY_CHDIR_TO_TRIAL_DIR") != "0":
             folder = f"rank_{session.get_world_rank()}"
             os.makedirs(folder, exist_ok=True)
@@ -163,7 +172,7 @@ def _quieten() -> None:
     ray_private.skip_progress_bar_warning()
 
 
-def _as_v1(config: Any, v1_class: Any) -> Any:
+def _as_v1(config: object, v1_class: type) -> object:
     """Train V1's form of a config, which may be a dict, or Train V2's beside an old argument."""
     if isinstance(config, dict):
         return v1_class(**config)

@@ -6,11 +6,14 @@ import html
 import numbers
 import time
 from collections import Counter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from IPython.display import display
 from ray.tune import ProgressReporter
 from ray.tune.result import AUTO_RESULT_KEYS
+
+if TYPE_CHECKING:
+    from ray.tune.experiment import Trial
 
 _SECONDS_BETWEEN_UPDATES = 1.0
 _MOST_ROWS = 30
@@ -22,6 +25,8 @@ _STATUS_ORDER = {"RUNNING": 0, "ERROR": 1, "TERMINATED": 2}
 
 
 class TrialTable(ProgressReporter):  # type: ignore[misc]
+    """Tune calls it in place of its own reporter, which would clear the cell's output."""
+
     def __init__(self, *, show_errors: bool = True) -> None:
         self._show_errors = show_errors
         self._metric: str | None = None
@@ -30,13 +35,13 @@ class TrialTable(ProgressReporter):  # type: ignore[misc]
         self._shown: dict[str, str] = {}
         self._next_update = 0.0
 
-    def setup(self, metric: str | None = None, mode: str | None = None, **_: Any) -> None:
+    def setup(self, metric: str | None = None, mode: str | None = None, **_: object) -> None:
         self._metric, self._mode = metric, mode
 
-    def should_report(self, trials: list[Any], done: bool = False) -> bool:
+    def should_report(self, trials: list[Trial], done: bool = False) -> bool:
         return bool(trials) and (done or time.monotonic() >= self._next_update)
 
-    def report(self, trials: list[Any], done: bool, *sys_info: str) -> None:
+    def report(self, trials: list[Trial], done: bool, *sys_info: str) -> None:
         self._next_update = time.monotonic() + _SECONDS_BETWEEN_UPDATES
         bundle = self.render(trials)
         if self._handle is None:
@@ -45,7 +50,7 @@ class TrialTable(ProgressReporter):  # type: ignore[misc]
             self._handle.update(bundle, raw=True)
         self._shown = bundle
 
-    def render(self, trials: list[Any]) -> dict[str, str]:
+    def render(self, trials: list[Trial]) -> dict[str, str]:
         best = self._best(trials)
         rows = self._rows(_most_telling(trials, best))
         caption = "" if len(trials) == 1 else self._caption(trials, best, len(rows) - 1)
@@ -55,7 +60,7 @@ class TrialTable(ProgressReporter):  # type: ignore[misc]
             "text/html": _html(caption, rows, errors),
         }
 
-    def _best(self, trials: list[Any]) -> Any:
+    def _best(self, trials: list[Trial]) -> Trial | None:
         scores = {trial: trial.last_result.get(self._metric) for trial in trials}
         # NaN is the one number that differs from itself.
         scored = [t for t, score in scores.items() if _is_number(score) and score == score]
@@ -63,14 +68,14 @@ class TrialTable(ProgressReporter):  # type: ignore[misc]
             return None
         return (min if self._mode == "min" else max)(scored, key=scores.__getitem__)
 
-    def _caption(self, trials: list[Any], best: Any, shown: int) -> str:
+    def _caption(self, trials: list[Trial], best: Trial | None, shown: int) -> str:
         counts = Counter(trial.status.lower() for trial in trials)
         caption = f"{len(trials)} trials: " + ", ".join(f"{n} {s}" for s, n in counts.items())
         if best is not None:
             caption += f". Best {self._metric}: {_cell(best.last_result[self._metric])} ({best})"
         return caption + (f". {shown} shown" if shown < len(trials) else "")
 
-    def _rows(self, trials: list[Any]) -> list[list[str]]:
+    def _rows(self, trials: list[Trial]) -> list[list[str]]:
         parameters = list(dict.fromkeys(name for t in trials for name in t.evaluated_params))
         reported = [
             name
@@ -97,13 +102,13 @@ class TrialTable(ProgressReporter):  # type: ignore[misc]
         return rows
 
 
-def _most_telling(trials: list[Any], best: Any) -> list[Any]:
+def _most_telling(trials: list[Trial], best: Trial | None) -> list[Trial]:
     ranked = sorted(trials, key=lambda t: (t is not best, _STATUS_ORDER.get(t.status, 3)))
     kept = set(ranked[:_MOST_ROWS])
     return [trial for trial in trials if trial in kept]
 
 
-def _errors(trials: list[Any]) -> list[str]:
+def _errors(trials: list[Trial]) -> list[str]:
     failed = [trial for trial in trials if trial.status == "ERROR"]
     errors = [
         f"{trial} failed:\n{trial.get_pickled_error() or trial.get_error()}".rstrip()

@@ -16,7 +16,7 @@ from glue_ray_magics.legacy import notice, ray_private, session, storage
 from glue_ray_magics.legacy.checkpoint import Checkpoint
 
 
-def report(original: Callable[..., Any] | None, /, *args: Any, **kwargs: Any) -> Any:
+def report(original: Callable[..., Any] | None, /, *args: Any, **kwargs: Any) -> object:
     given = args[0] if args else kwargs.get("metrics")
     if isinstance(given, Mapping) and kwargs.keys() <= {"metrics", "checkpoint"}:
         # For some releases after 2.6, Ray had no `tune.report` at all.
@@ -50,7 +50,7 @@ def checkpoint_dir(step: int) -> Iterator[str]:
     session.report_with_next(Checkpoint.from_directory(folder), discard)
 
 
-def takes_checkpoint_dir(trainable: Any) -> bool:
+def takes_checkpoint_dir(trainable: object) -> bool:
     if isinstance(trainable, type) or not callable(trainable):
         return False
     try:
@@ -66,12 +66,12 @@ def given_checkpoint_dir(function: Any) -> Any:
         return function
     notice.note_use("a Tune function's checkpoint_dir argument")
 
-    def call(config: dict[str, Any], **parameters: Any) -> Any:
+    def call(config: dict[str, Any], **parameters: object) -> Any:
         checkpoint = session.get_checkpoint()
         folder = checkpoint.to_directory(storage.scratch_folder()) if checkpoint else None
         return function(config, checkpoint_dir=folder, **parameters)
 
-    def generate(config: dict[str, Any], **parameters: Any) -> Iterator[Any]:
+    def generate(config: dict[str, Any], **parameters: object) -> Iterator[Any]:
         yield from call(config, **parameters)
 
     adapted: Any = generate if inspect.isgeneratorfunction(function) else call
@@ -82,13 +82,15 @@ def given_checkpoint_dir(function: Any) -> Any:
     return adapted
 
 
-def with_parameters(original: Callable[..., Any], /, trainable: Any, **parameters: Any) -> Any:
+def with_parameters(
+    original: Callable[..., Any], /, trainable: object, **parameters: object
+) -> object:
     if "checkpoint_dir" not in parameters:
         trainable = given_checkpoint_dir(trainable)
     return original(trainable, **parameters)
 
 
-def with_resources(original: Callable[..., Any], /, trainable: Any, resources: Any) -> Any:
+def with_resources(original: Callable[..., Any], /, trainable: object, resources: Any) -> object:
     if type(resources) is ray.air.ScalingConfig:
         notice.note_use("tune.with_resources with a ScalingConfig")
         resources = resources.as_placement_group_factory()
@@ -96,6 +98,6 @@ def with_resources(original: Callable[..., Any], /, trainable: Any, resources: A
 
 
 def register_trainable(
-    original: Callable[..., Any], /, name: str, trainable: Any, *args: Any, **kwargs: Any
-) -> Any:
+    original: Callable[..., Any], /, name: str, trainable: object, *args: object, **kwargs: object
+) -> object:
     return original(name, given_checkpoint_dir(trainable), *args, **kwargs)

@@ -8,18 +8,22 @@ import os
 import sys
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import ray.air
 
 from glue_ray_magics.legacy import configs, notice, ray_private, routing, storage, tune_functions
 from glue_ray_magics.legacy.session import OLD_NAME_KEY
 
+if TYPE_CHECKING:
+    from ray.tune import ExperimentAnalysis, Tuner
+    from ray.tune.experiment import Trial
+
 _old_style_tuners: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def init_tuner(
-    original: Callable[..., None], self: Any, /, trainable: Any = None, **kwargs: Any
+    original: Callable[..., None], self: Tuner, /, trainable: object = None, **kwargs: Any
 ) -> None:
     trainable = routing.for_tuner(trainable)
     if configs.is_old_config(kwargs.get("run_config")):
@@ -35,7 +39,9 @@ def init_tuner(
         original(self, trainable, **kwargs)
 
 
-def restore_tuner(original: Callable[..., Any], cls: type, /, *args: Any, **kwargs: Any) -> Any:
+def restore_tuner(
+    original: Callable[..., Any], cls: type, /, *args: object, **kwargs: object
+) -> Tuner:
     if "overwrite_trainable" in kwargs:
         notice.note_use("Tuner.restore(overwrite_trainable=)")
         kwargs["trainable"] = kwargs.pop("overwrite_trainable")
@@ -44,12 +50,14 @@ def restore_tuner(original: Callable[..., Any], cls: type, /, *args: Any, **kwar
         return original(cls, *args, **kwargs)
 
 
-def fit_tuner(original: Callable[..., Any], self: Any, /) -> Any:
+def fit_tuner(original: Callable[..., Any], self: Tuner, /) -> Any:
     with storage.old_style_runs() if self in _old_style_tuners else contextlib.nullcontext():
         return original(self)
 
 
-def run(original: Callable[..., Any], /, run_or_experiment: Any, **kwargs: Any) -> Any:
+def run(
+    original: Callable[..., Any], /, run_or_experiment: object, **kwargs: Any
+) -> ExperimentAnalysis:
     with contextlib.ExitStack() as stack:
         old_style = _translate_arguments(kwargs, stack)
         if (
@@ -67,7 +75,9 @@ def run(original: Callable[..., Any], /, run_or_experiment: Any, **kwargs: Any) 
             raise
 
 
-def process_result(original: Callable[..., Any], self: Any, /, trial: Any, result: Any) -> Any:
+def process_result(
+    original: Callable[..., Any], self: object, /, trial: Trial, result: dict[str, Any]
+) -> object:
     if OLD_NAME_KEY in result:
         notice.note_use(result.pop(OLD_NAME_KEY))
     return original(self, trial, result)
@@ -120,7 +130,7 @@ def _is_not_trial_failure(record: logging.LogRecord) -> bool:
     return not record.getMessage().startswith("Trial task failed")
 
 
-def _is_old_trainer(trainable: Any) -> bool:
+def _is_old_trainer(trainable: object) -> bool:
     return isinstance(trainable, ray_private.V1Trainer)
 
 

@@ -20,6 +20,8 @@ _COLUMN_PARAMETERS = ("weight", "base_margin", "qid", "label_lower_bound", "labe
 
 @ray_private.handle_checkpoint_config
 class XGBoostTrainer(DataParallelTrainer):
+    """What `routing` makes of an old-style call to Ray's class of this name."""
+
     def __init__(
         self,
         train_loop_per_worker: Any = None,
@@ -28,7 +30,7 @@ class XGBoostTrainer(DataParallelTrainer):
         label_column: str | None = None,
         params: dict[str, Any] | None = None,
         dmatrix_params: dict[str, dict[str, Any]] | None = None,
-        xgboost_config: Any = None,
+        xgboost_config: XGBoostConfig | None = None,
         **arguments: Any,
     ) -> None:
         """Arguments that a trainer does not know go to `xgboost.train`."""
@@ -74,9 +76,8 @@ def _train(
     at_end: bool,
 ) -> None:
     matrices = {name: _matrix(name, label_column, given) for name, given in dmatrix_params.items()}
-    resumed: Any = session.get_checkpoint()
-    if resumed is not None:
-        resumed = XGBoostCheckpoint.from_checkpoint(resumed)
+    saved = session.get_checkpoint()
+    resumed = None if saved is None else XGBoostCheckpoint.from_checkpoint(saved)
     reporter = _Reporter(frequency)
     cpus = session.get_trial_resources().bundles[-1].get("CPU", 1)
     booster = xgboost.train(
@@ -97,7 +98,7 @@ def _train(
         session.report(reporter.metrics, checkpoint=XGBoostCheckpoint.from_model(booster))
 
 
-def _matrix(name: str, label_column: str, parameters: dict[str, Any]) -> Any:
+def _matrix(name: str, label_column: str, parameters: dict[str, Any]) -> xgboost.DMatrix:
     frame = batches.plain_frame(session.get_dataset_shard(name).to_pandas())
     if label_column not in frame:
         raise KeyError(f"Dataset {name!r} has no column {label_column!r}; it has {list(frame)}.")
@@ -111,12 +112,16 @@ def _matrix(name: str, label_column: str, parameters: dict[str, Any]) -> Any:
 
 
 class _Reporter(xgboost.callback.TrainingCallback):  # type: ignore[misc]
+    """XGBoost calls it after each round, and it reports that round to Ray Train."""
+
     def __init__(self, frequency: int) -> None:
         super().__init__()
         self._frequency = frequency
         self.metrics: dict[str, float] = {}
 
-    def after_iteration(self, model: Any, epoch: int, evals_log: Any) -> bool:
+    def after_iteration(
+        self, model: xgboost.Booster, epoch: int, evals_log: dict[str, dict[str, list[float]]]
+    ) -> bool:
         self.metrics = {
             f"{dataset}-{metric}": values[-1]
             for dataset, metrics in evals_log.items()

@@ -37,6 +37,8 @@ class Connection(Protocol):
 
 
 class SocketConnection:
+    """A `Connection` between two processes on one machine."""
+
     def __init__(self, connected: socket.socket) -> None:
         self._socket = connected
         self._sending = threading.Lock()

@@ -1,17 +1,4 @@
-"""The errors that users see, and how they cross the link.
-
-GlueRayError
-  SettingError        a magic or setting was given something that it cannot take
-  PackageError        packages could not be installed
-  SessionStartError   a session could not start
-  SessionLostError    a session ended without being asked to
-    OutOfReachError   or it could not be reached for too long, and may still be running
-  NoSessionError      there is no such session
-  ClusterError        a cluster or service cannot be reached, or refuses
-  NotSupportedError   this back end does not offer the feature
-  TransferError       a value or file could not be moved
-  ResourceError       a request for CPUs, GPUs or memory can never be met
-"""
+"""The errors that users see, and how they cross the link."""
 
 from __future__ import annotations
 
@@ -27,43 +14,43 @@ class GlueRayError(Exception):
 
 
 class SettingError(GlueRayError):
-    pass
+    """A magic or setting was given something that it cannot take."""
 
 
 class PackageError(GlueRayError):
-    pass
+    """Packages could not be installed."""
 
 
 class SessionStartError(GlueRayError):
-    pass
+    """A session could not start."""
 
 
 class SessionLostError(GlueRayError):
-    pass
+    """A session ended without being asked to."""
 
 
 class OutOfReachError(SessionLostError):
-    pass
+    """A session could not be reached for too long, and may still be running."""
 
 
 class NoSessionError(GlueRayError):
-    pass
+    """There is no such session."""
 
 
 class ClusterError(GlueRayError):
-    pass
+    """A cluster or service cannot be reached, or refuses."""
 
 
 class NotSupportedError(GlueRayError):
-    pass
+    """This back end does not offer the feature."""
 
 
 class TransferError(GlueRayError):
-    pass
+    """A value or file could not be moved."""
 
 
 class ResourceError(GlueRayError):
-    pass
+    """A request for CPUs, GPUs or memory can never be met."""
 
 
 def error_lines(error: BaseException) -> list[str]:

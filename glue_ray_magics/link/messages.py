@@ -39,6 +39,8 @@ def new_header(message_type: str) -> Json:
 
 @dataclass
 class Message:
+    """Both relays and every channel pass these. On the link it is a `message` frame."""
+
     channel: str  # shell, iopub, stdin or control
     header: Json
     parent: Json

@@ -34,6 +34,8 @@ class SessionSpec:
 
 @dataclass
 class SessionInfo:
+    """What a session says of itself when it has started, and to each notebook that attaches."""
+
     session_id: str
     place: str  # as shown to users: "this machine", a URL without credentials, "AWS Glue (region)"
     nodes: int = 0

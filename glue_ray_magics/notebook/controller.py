@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import sys
 import threading
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from glue_ray_magics.backends import backend_for
 from glue_ray_magics.link.calls import Caller
@@ -27,9 +27,14 @@ from glue_ray_magics.session.states import State
 from glue_ray_magics.settings.settings import Settings
 from glue_ray_magics.settings.table import SETTINGS
 
+if TYPE_CHECKING:
+    from IPython.core.interactiveshell import InteractiveShell
+
 
 class Controller:
-    def __init__(self, shell: Any, relay: Relay, *, cells_on_session: bool) -> None:
+    """Holds the settings and the session. The router and the magics get both from it."""
+
+    def __init__(self, shell: InteractiveShell, relay: Relay, *, cells_on_session: bool) -> None:
         self.settings = Settings()
         self.cells_on_session = cells_on_session
         self.magic_labels: list[str] = []

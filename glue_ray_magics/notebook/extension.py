@@ -6,7 +6,7 @@ import atexit
 import re
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from IPython.core.magic import no_var_expand
 from traitlets import Bool
@@ -23,11 +23,16 @@ from glue_ray_magics.notebook.magics.setting_magics import setting_magics
 from glue_ray_magics.notebook.magics.transfer_magics import transfer_magics
 from glue_ray_magics.notebook.relay import Relay
 
+if TYPE_CHECKING:
+    from IPython.core.interactiveshell import InteractiveShell
+
 _SESSION_MAGICS = ("%%distributed", "%stacks", "%matplot", "%plotly")
 _LAST_REPLY_SECONDS = 1.0
 
 
 class GlueRay(Configurable):
+    """The loaded extension: one for each kernel. The kernelspec sets its one option."""
+
     cells_on_session = Bool(False, help="Begin as if %glue_ray had been run.").tag(config=True)
 
     def __init__(self, shell: Any) -> None:
@@ -104,14 +109,16 @@ class GlueRay(Configurable):
         """Run the cell in the notebook's own kernel."""
         self._shell.ex(self._shell.transform_cell(cell))
 
-    async def _on_execute(self, execute: Callable[..., Any], *arguments: Any) -> None:
+    async def _on_execute(self, execute: Callable[..., Any], *arguments: object) -> None:
         self._has_replied.clear()
         try:
             await settled(execute(*arguments))
         finally:
             self._has_replied.set()
 
-    def _on_shutdown(self, shut_down: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+    def _on_shutdown(
+        self, shut_down: Callable[..., Any], *arguments: object, **named: object
+    ) -> object:
         self._controller.shut_down()
         # That ends a running cell, whose reply needs the sockets that ipykernel closes next.
         self._has_replied.wait(_LAST_REPLY_SECONDS)
@@ -125,7 +132,7 @@ def _is_local(code: Code) -> bool:
 _loaded: dict[int, GlueRay] = {}
 
 
-def load(shell: Any) -> None:
+def load(shell: InteractiveShell) -> None:
     if not hasattr(getattr(shell, "kernel", None), "shell_handlers"):
         raise NotSupportedError(
             "glue_ray_magics needs a Jupyter kernel, and this is plain IPython. "
@@ -135,6 +142,6 @@ def load(shell: Any) -> None:
         _loaded[id(shell)] = GlueRay(shell)
 
 
-def unload(shell: Any) -> None:
+def unload(shell: InteractiveShell) -> None:
     if extension := _loaded.pop(id(shell), None):
         extension.unload()

@@ -16,6 +16,8 @@ from glue_ray_magics.common.private_names import IPYKERNEL
 
 
 class KernelHooks:
+    """The rest of the notebook side reaches ipykernel through this. Unloading calls `undo`."""
+
     def __init__(self, kernel: Any) -> None:
         IPYKERNEL.require(kernel, "_allow_stdin")
         self.kernel = kernel
@@ -52,7 +54,7 @@ class KernelHooks:
         message_type: str,
         content: dict[str, Any] | bytes,
         parent: dict[str, Any],
-        **parts: Any,
+        **parts: object,
     ) -> None:
         """Safe from any thread, whatever request the kernel is handling now."""
         self.kernel.session.send(

@@ -19,6 +19,8 @@ _MUTED = "muted"
 
 
 class Relay:
+    """The `FrontEnd` of each session. It also marks the requests that the router sends."""
+
     def __init__(self, hooks: KernelHooks) -> None:
         self._hooks = hooks
         self._sender = uuid.uuid4().hex
@@ -33,7 +35,7 @@ class Relay:
         self._latest_cell = self._hooks.current_header()
 
     def outgoing(
-        self, request: dict[str, Any], content: dict[str, Any], **metadata: Any
+        self, request: dict[str, Any], content: dict[str, Any], **metadata: object
     ) -> Message:
         """A request of the front end's, for the session.
 

@@ -17,6 +17,8 @@ _JOINED_TEXT_BYTES = 100_000
 
 
 class Replay:
+    """`Relay` passes messages through one of these while `%reconnect` catches up."""
+
     def __init__(
         self, publish: Callable[[Message], None], sleep: Callable[[float], None] = time.sleep
     ) -> None:

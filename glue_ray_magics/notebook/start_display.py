@@ -12,6 +12,8 @@ _STEPS_SHOWN = 5
 
 
 class StartDisplay:
+    """The controller makes one for each start, and passes it the back end's steps."""
+
     def __init__(self, relay: Relay, session_id: str, place: str) -> None:
         self._relay = relay
         self._title = f"Starting session {session_id} on {place}"

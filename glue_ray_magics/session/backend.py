@@ -13,6 +13,8 @@ from glue_ray_magics.link.spec import SessionInfo, SessionSpec
 
 @dataclass
 class SessionSummary:
+    """A row of `%list_sessions`."""
+
     session_id: str
     state: str  # one upper-case word, such as STARTING, READY, STOPPED or FAILED
     created: float  # Unix time
@@ -23,6 +25,8 @@ class SessionSummary:
 
 @dataclass
 class Finding:
+    """A line of `glue-ray doctor`."""
+
     check: str
     ok: bool
     detail: str  # what was seen and, if not ok, what to fix

@@ -12,6 +12,8 @@ _TOKEN = re.compile(r'''"""|\'\'\'|\\.?|["'#()\[\]{}]''')
 
 
 class Statement(NamedTuple):
+    """Where a logical line is among a cell's lines."""
+
     start: int  # index of its first line
     end: int  # index of the line after its last
     indent: int

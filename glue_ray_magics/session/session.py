@@ -36,6 +36,8 @@ class FrontEnd(Protocol):
 
 
 class Session:
+    """The controller and the router call it, and it is its channel's `Listener`."""
+
     channel: Channel
 
     def __init__(self, backend: Backend, front_end: FrontEnd) -> None:

@@ -6,6 +6,8 @@ from enum import Enum, auto
 
 
 class State(Enum):
+    """Where a `Session` is in its life. The last three are final."""
+
     NEW = auto()
     STARTING = auto()
     READY = auto()
@@ -16,6 +18,8 @@ class State(Enum):
 
 
 class Event(Enum):
+    """What moves a `Session` from one state to the next."""
+
     START = auto()
     STARTED = auto()
     STOP = auto()

@@ -39,6 +39,8 @@ _BY_GLUE_ARGUMENT = {
 
 
 class Sourced(NamedTuple):
+    """A setting's value, and where it came from."""
+
     value: Any
     source: str  # completes "from ..."
     key: str = ""  # under which %%configure was given it

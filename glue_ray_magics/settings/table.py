@@ -12,12 +12,16 @@ from glue_ray_magics.settings import value_parsers as kinds
 
 
 class Form(Enum):
+    """How a setting is written in a notebook. The value is the mark before its name."""
+
     LINE_MAGIC = "%"
     CELL_MAGIC = "%%"
     CONFIGURE_KEY = ""
 
 
 class Scope(Enum):
+    """Where a setting has an effect, so that a session can name those that have none."""
+
     EVERYWHERE = auto()
     NOT_ON_GLUE = auto()
     AWS_ACCESS = auto()  # how the notebook reaches Glue and S3
@@ -26,6 +30,8 @@ class Scope(Enum):
 
 @dataclass(frozen=True)
 class Setting:
+    """A row of the table. The magics, their checks and their help are all made from these."""
+
     name: str
     kind: kinds.Kind
     summary: str

@@ -27,6 +27,8 @@ class Refused(Exception):
 
 @dataclass(frozen=True)
 class Kind:
+    """The values that a setting takes: how to read one, and how to describe them."""
+
     metavar: str
     allowed: str  # completes "It takes ..."
     parse: Callable[[str], Any]  # raises Refused

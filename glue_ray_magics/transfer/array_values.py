@@ -7,9 +7,17 @@ from __future__ import annotations
 
 import importlib
 import pickle
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 from glue_ray_magics.common.moved import pickle_by_stored_path
+
+if TYPE_CHECKING:
+    from numpy.typing import DTypeLike, NDArray
+
+
+# A function that rebuilds a value, and its arguments.
+Reduction = tuple[Callable[..., object], tuple[object, ...]]
 
 
 def is_plain_array(value: Any) -> bool:
@@ -18,13 +26,13 @@ def is_plain_array(value: Any) -> bool:
     return bool(is_array and not value.dtype.hasobject and value.nbytes)
 
 
-def reduce_array(array: Any) -> Any:
+def reduce_array(array: NDArray[Any]) -> Reduction:
     order = "F" if array.flags.f_contiguous and not array.flags.c_contiguous else "C"
     flat = importlib.import_module("numpy").asarray(array).ravel(order)  # copies only if it must
     return _rebuild_array, (array.dtype, array.shape, order, pickle.PickleBuffer(flat.view("u1")))
 
 
-def _rebuild_array(dtype: Any, shape: tuple[int, ...], order: str, buffer: Any) -> Any:
+def _rebuild_array(dtype: DTypeLike, shape: tuple[int, ...], order: str, buffer: Any) -> Any:
     # Pickle keeps a read-only buffer so, as those from Ray's object store are. This is a copy.
     if isinstance(buffer, memoryview):
         buffer = buffer.obj
@@ -33,7 +41,7 @@ def _rebuild_array(dtype: Any, shape: tuple[int, ...], order: str, buffer: Any) 
     return importlib.import_module("numpy").frombuffer(buffer, dtype).reshape(shape, order=order)
 
 
-def reduce_arrow(value: Any) -> Any:
+def reduce_arrow(value: object) -> Any:
     """In Arrow's own stream format."""
     import pyarrow
 
@@ -50,7 +58,7 @@ def reduce_arrow(value: Any) -> Any:
     return _rebuild_arrow, (kind, pickle.PickleBuffer(stream.getvalue()))
 
 
-def _rebuild_arrow(kind: str, buffer: Any) -> Any:
+def _rebuild_arrow(kind: str, buffer: memoryview) -> object:
     import pyarrow
 
     reader = pyarrow.ipc.open_stream(pyarrow.py_buffer(buffer))

@@ -22,6 +22,8 @@ _MAPPED_FROM_BYTES = 2**21
 
 
 class Readable(Protocol):
+    """A part of a `Source`: some memory, or a file."""
+
     @property
     def size(self) -> int: ...
 
@@ -29,6 +31,8 @@ class Readable(Protocol):
 
 
 class Writable(Protocol):
+    """A part of a `Sink`: some memory, or a file."""
+
     @property
     def size(self) -> int: ...
 
@@ -64,6 +68,8 @@ class Memory:
 
 
 class _Stream:
+    """Parts laid end to end and cut into chunks, in the same way on both sides."""
+
     def __init__(self, sizes: Sequence[int]) -> None:
         self._starts = [0, *itertools.accumulate(sizes)]
         self.size = self._starts[-1]
@@ -86,6 +92,8 @@ class _Stream:
 
 
 class Source(_Stream):
+    """The sender's side. Several threads may read chunks at once."""
+
     def __init__(self, parts: Sequence[Readable]) -> None:
         super().__init__([part.size for part in parts])
         self._parts = parts
@@ -98,6 +106,8 @@ class Source(_Stream):
 
 
 class Sink(_Stream):
+    """The receiver's side. Several threads may write chunks at once."""
+
     def __init__(self, parts: Sequence[Writable]) -> None:
         super().__init__([part.size for part in parts])
         self._parts = parts

@@ -27,6 +27,8 @@ _ABANDONED_SECONDS = 24 * 3600
 
 
 class Entry(NamedTuple):
+    """A file or folder in a tree's list."""
+
     name: str  # below the tree's top, with slashes; empty for the top itself
     size: int
     mode: int  # with the file's type
@@ -53,6 +55,8 @@ def file_errors(doing: str) -> Iterator[None]:
 
 @dataclass
 class FileToRead:
+    """A `Readable` that fails if its file has changed since it was listed."""
+
     path: Path
     size: int
     modified: int
@@ -71,6 +75,8 @@ class FileToRead:
 
 @dataclass
 class _FileToWrite:
+    """A `Writable` in the receiver's staging folder."""
+
     path: Path
     size: int
 

@@ -8,17 +8,26 @@ it turns lists into arrays and labels into text, and refuses mixed columns and r
 from __future__ import annotations
 
 import datetime
-from typing import Any
+from collections.abc import Hashable
+from typing import TYPE_CHECKING, Any, Union
 
 import numpy
 import pandas
 
 from glue_ray_magics.common.moved import pickle_by_stored_path
 
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+    from pandas.api.extensions import ExtensionArray
+    from pandas.tseries.offsets import BaseOffset
+
+    Column = Union[NDArray[Any], ExtensionArray]
+    Zone = Union[str, datetime.tzinfo, None]
+
 _MASKED = (pandas.arrays.IntegerArray, pandas.arrays.FloatingArray, pandas.arrays.BooleanArray)
 
 
-def reduce_pandas(value: Any, *, arrow: bool) -> Any:
+def reduce_pandas(value: object, *, arrow: bool) -> Any:
     """Answers as `__reduce__` does. `arrow` says whether both sides have pyarrow."""
     if isinstance(value, pandas.DataFrame):
         columns = [_column(column) for _, column in value.items()]
@@ -49,11 +58,11 @@ def reduce_pandas(value: Any, *, arrow: bool) -> Any:
     return NotImplemented
 
 
-def _column(values: Any) -> Any:
+def _column(values: pandas.Series | pandas.Index) -> Column:
     return values.to_numpy() if isinstance(values.dtype, numpy.dtype) else values.array
 
 
-def _taken_apart(array: Any, arrow: bool) -> Any:
+def _taken_apart(array: ExtensionArray, arrow: bool) -> Any:
     dtype = array.dtype
     if isinstance(dtype, pandas.CategoricalDtype):
         return _categorical, (array.codes, array.categories, array.ordered)
@@ -81,43 +90,47 @@ def _taken_apart(array: Any, arrow: bool) -> Any:
     return _array, (numpy.asarray(array),)
 
 
-def _zone(zone: Any) -> Any:
+def _zone(zone: datetime.tzinfo | None) -> Zone:
     """By name or offset, since the two sides may use different time zone libraries."""
     if zone is None or isinstance(zone, datetime.timezone):
         return zone
     if name := getattr(zone, "key", None) or getattr(zone, "zone", None):
-        return name
+        return str(name)
     offset = zone.utcoffset(None)
     return zone if offset is None else datetime.timezone(offset)
 
 
-def _as_series(values: Any) -> Any:
+def _as_series(values: Column) -> pandas.Series:
     # Without a type, pandas would take a column of objects for text or for dates.
     return pandas.Series(values, dtype=object if values.dtype == object else None, copy=False)
 
 
-def _frame(columns: list[Any], index: Any, labels: Any, attributes: dict[Any, Any]) -> Any:
+def _frame(
+    columns: list[Any], index: pandas.Index, labels: pandas.Index, attributes: dict[Any, Any]
+) -> pandas.DataFrame:
     numbered = dict(enumerate(map(_as_series, columns)))
     frame = pandas.DataFrame(numbered, index=pandas.RangeIndex(len(index)))
     frame.index, frame.columns, frame.attrs = index, labels, attributes
     return frame
 
 
-def _series(values: Any, index: Any, name: Any, attributes: dict[Any, Any]) -> Any:
+def _series(
+    values: Column, index: pandas.Index, name: Hashable, attributes: dict[Any, Any]
+) -> pandas.Series:
     series = _as_series(values)
     series.index, series.name, series.attrs = index, name, attributes
     return series
 
 
-def _range_index(start: int, stop: int, step: int, name: Any) -> Any:
+def _range_index(start: int, stop: int, step: int, name: Hashable) -> pandas.RangeIndex:
     return pandas.RangeIndex(start, stop, step, name=name)
 
 
-def _multi_index(levels: list[Any], codes: list[Any], names: list[Any]) -> Any:
+def _multi_index(levels: list[Any], codes: list[Any], names: list[Any]) -> pandas.MultiIndex:
     return pandas.MultiIndex(levels=levels, codes=codes, names=names)
 
 
-def _index(values: Any, name: Any, frequency: Any) -> Any:
+def _index(values: Column, name: Hashable, frequency: BaseOffset | None) -> pandas.Index:
     dtype = object if values.dtype == object else None
     index = pandas.Index(values, dtype=dtype, name=name, tupleize_cols=False)
     if frequency is None:
@@ -128,24 +141,26 @@ def _index(values: Any, name: Any, frequency: Any) -> Any:
         return index
 
 
-def _array(values: Any) -> Any:
+def _array(values: NDArray[Any]) -> ExtensionArray:
     return _as_series(values).array
 
 
-def _categorical(codes: Any, categories: Any, ordered: bool) -> Any:
+def _categorical(
+    codes: NDArray[Any], categories: pandas.Index, ordered: bool
+) -> pandas.Categorical:
     return pandas.Categorical.from_codes(codes, categories, ordered)
 
 
-def _zoned(in_utc: Any, zone: Any) -> Any:
+def _zoned(in_utc: NDArray[Any], zone: Zone) -> ExtensionArray:
     return pandas.DatetimeIndex(in_utc).tz_localize("UTC").tz_convert(zone).array
 
 
-def _masked(values: Any, missing: Any) -> Any:
+def _masked(values: NDArray[Any], missing: NDArray[Any]) -> ExtensionArray:
     integers, floats, booleans = _MASKED
     return {"f": floats, "b": booleans}.get(values.dtype.kind, integers)(values, missing)
 
 
-def _text(values: Any, is_nullable_type: bool) -> Any:
+def _text(values: Any, is_nullable_type: bool) -> Column:
     """Text in pandas 3's default type gets this release's default type."""
     dtype = pandas.StringDtype() if is_nullable_type else pandas.Series([""]).dtype
     if not isinstance(values, numpy.ndarray):
@@ -157,38 +172,38 @@ def _text(values: Any, is_nullable_type: bool) -> Any:
     return numpy.where(pandas.isna(values), numpy.nan, values)
 
 
-def _offset(name: str, count: int, normalize: bool, details: dict[str, Any]) -> Any:
+def _offset(name: str, count: int, normalize: bool, details: dict[str, Any]) -> BaseOffset:
     return getattr(pandas.offsets, name)(n=count, normalize=normalize, **details)
 
 
-def _periods(ordinals: Any, frequency: Any) -> Any:
+def _periods(ordinals: NDArray[Any], frequency: BaseOffset) -> ExtensionArray:
     return pandas.arrays.PeriodArray(ordinals, dtype=pandas.PeriodDtype(frequency))
 
 
-def _period(ordinal: int, frequency: Any) -> Any:
+def _period(ordinal: int, frequency: BaseOffset) -> pandas.Period:
     return _periods(numpy.array([ordinal]), frequency)[0]
 
 
-def _intervals(left: Any, right: Any, closed: str) -> Any:
+def _intervals(left: pandas.Index, right: pandas.Index, closed: str) -> ExtensionArray:
     return pandas.arrays.IntervalArray.from_arrays(left, right, closed)
 
 
-def _sparse(values: Any, fill_value: Any) -> Any:
+def _sparse(values: NDArray[Any], fill_value: object) -> ExtensionArray:
     return pandas.arrays.SparseArray(values, fill_value=fill_value)
 
 
-def _arrow_backed(values: Any) -> Any:
+def _arrow_backed(values: Any) -> ExtensionArray:
     if hasattr(pandas.arrays, "ArrowExtensionArray"):
         return pandas.arrays.ArrowExtensionArray(values)
     return values.to_pandas().array
 
 
-def _timestamp(in_utc: Any, zone: Any) -> Any:
+def _timestamp(in_utc: numpy.datetime64, zone: Zone) -> pandas.Timestamp:
     moment = pandas.Timestamp(in_utc)
     return moment if zone is None else moment.tz_localize("UTC").tz_convert(zone)
 
 
-def _timedelta(value: Any) -> Any:
+def _timedelta(value: numpy.timedelta64 | None) -> pandas.Timedelta:
     return pandas.Timedelta(value)
 
 

@@ -62,6 +62,8 @@ def offer_values(
 
 
 class ValueReceiver:
+    """Gathers the bytes of a `%push` on the session, or of a `%pull` in the notebook kernel."""
+
     def __init__(self, offer: ValuesOffer, namespace: dict[str, Any]) -> None:
         self._offer = offer
         self._namespace = namespace
@@ -137,6 +139,8 @@ class _Output:
 
 
 class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
+    """Pickles for a receiver with the given versions, and refuses what could not work there."""
+
     def __init__(self, output: _Output, theirs: Mapping[str, str]) -> None:
         super().__init__(output, protocol=5, buffer_callback=output.take_buffer)
         self.output = output
@@ -184,6 +188,8 @@ class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
 
 
 class _Unpickler(pickle.Unpickler):
+    """Reads what `_Pickler` wrote on the other side."""
+
     def find_class(self, module: str, name: str) -> Any:
         """Some modules have another name on the other side."""
         unvendored = module.removeprefix("ray.")

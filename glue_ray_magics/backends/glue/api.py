@@ -42,7 +42,7 @@ _CONFIG = Config(
 
 
 class GlueApi:
-    """Raises AwsError. Any thread may call it."""
+    """The Glue back end's one way to AWS. Raises AwsError. Any thread may call it."""
 
     def __init__(self, settings: Settings) -> None:
         self._session = aws_session(settings)

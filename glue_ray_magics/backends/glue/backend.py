@@ -29,6 +29,8 @@ _NO_AGENT = (
 
 
 class GlueBackend:
+    """The `Backend` for `%cluster glue`. It reaches AWS only when it is first asked something."""
+
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self.place = f"AWS Glue ({settings['region'] or 'no region'})"

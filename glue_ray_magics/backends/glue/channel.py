@@ -39,6 +39,8 @@ _HURRIED_STOP_SECONDS = 1.8
 
 @dataclass
 class _Request:
+    """A cell that waits for the channel's thread, or that the thread is running."""
+
     header: Json
     count: int | None = None
     cell: str = ""
@@ -47,6 +49,8 @@ class _Request:
 
 
 class GlueChannel:
+    """The `Channel` of a Glue session. Its own thread runs one statement at a time."""
+
     has_agent = False
 
     def __init__(

@@ -41,6 +41,8 @@ _RAY_CLOSED = (
 
 
 class Outcome(Enum):
+    """What became of a failed request, which decides whether it may be sent again."""
+
     REFUSED = auto()  # and would be again
     NOT_TAKEN = auto()  # throttled, or never sent
     BROKE = auto()  # AWS is done with the request, but may have acted on it

@@ -47,6 +47,8 @@ class Failure:
 
 @dataclass
 class Result:
+    """What a cell gave, for the channel to send as Jupyter messages."""
+
     stdout: str = ""
     stderr: str = ""
     value: dict[str, Any] = field(default_factory=dict)  # by MIME type

@@ -20,6 +20,8 @@ _HEADER_VALUE = re.compile(r"[\t -~]*")
 
 @dataclass(frozen=True)
 class Address:
+    """What `%cluster URL` names, with any login kept apart so that the URL can be shown."""
+
     url: str  # without credentials or a final slash
     port: int | None
     login: str | None = field(default=None, repr=False)  # an Authorization header
@@ -70,6 +72,8 @@ def extra_headers() -> dict[str, str]:
 
 @dataclass(frozen=True)
 class Token:
+    """Ray's token, and where it was found, which an error names in its place."""
+
     value: str = field(repr=False)
     source: str
 

@@ -40,6 +40,8 @@ _LISTED_ENDED_SESSIONS = 20
 
 
 class JobChannel(AgentChannel):
+    """The channel to a job's agent. Stopping also waits for Ray to end the job."""
+
     def __init__(self, job: Job, listener: Listener, minutes: float, session_id: str) -> None:
         super().__init__(
             job.dial,
@@ -59,6 +61,8 @@ class JobChannel(AgentChannel):
 
 
 class JobsBackend:
+    """The `Backend` for `%cluster URL`."""
+
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._address = Address.parse(settings["cluster"])

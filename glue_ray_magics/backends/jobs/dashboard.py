@@ -28,6 +28,8 @@ _CA_VARIABLES = ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE")
 
 
 class Dashboard:
+    """An HTTP client for one dashboard. The back end, `Job` and the link's threads call it."""
+
     def __init__(self, address: Address, authority: str | None = None) -> None:
         self.address = address
         self.token: Token | None = None  # sent only once the server has asked for one

@@ -25,6 +25,8 @@ _REPEAT_SECONDS = 1.5
 
 
 class NotebookMailboxes:
+    """`Mailboxes` for the notebook's `RecordStream`: it uploads packages, and reads log files."""
+
     def __init__(self, dashboard: Dashboard, node_id: str, names: Names, attachment: str) -> None:
         self._dashboard = dashboard
         self._node_id = node_id

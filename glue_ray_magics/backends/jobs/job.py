@@ -38,6 +38,8 @@ def has_ended(details: dict[str, Any]) -> bool:
 
 
 class Job:
+    """One session's job, which need not exist yet. The back end and its channel call this."""
+
     def __init__(self, dashboard: Dashboard, session_id: str) -> None:
         self._dashboard = dashboard
         self._session_id = session_id

@@ -42,6 +42,8 @@ _CLOSING_SECONDS = 3.0
 
 
 class Agent:
+    """The main program of an embedded session or of a job gives it a `Site`, and calls `run`."""
+
     def __init__(self, site: Site) -> None:
         self._site = site
         self._messages = MessageLog(site.folder)

@@ -51,6 +51,8 @@ def in_background(target: Callable[..., object], *arguments: object) -> None:
 
 
 class Attachments:
+    """Serves each connection that the agent accepts, on threads of its own."""
+
     def __init__(self, log: MessageLog, host: Host) -> None:
         self._log = log
         self._host = host

@@ -23,7 +23,7 @@ _SHUTDOWN_SECONDS = 1.5
 
 
 class KernelProcess:
-    """Its sockets belong to one thread."""
+    """Only the relay's thread calls it, since a ZeroMQ socket belongs to one thread."""
 
     def __init__(self, plan: KernelPlan, folder: Path, log_folder: Path) -> None:
         prefix = folder / "kernel"

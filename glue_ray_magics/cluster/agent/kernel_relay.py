@@ -40,6 +40,8 @@ _CONNECT_SECONDS = 300.0
 
 
 class KernelRelay:
+    """Owns the session kernel's process. Any of the agent's threads may call it."""
+
     def __init__(
         self,
         plan: KernelPlan,

@@ -13,6 +13,8 @@ from glue_ray_magics.link.spec import IDLE_MINUTES, KEPT_IDLE_MINUTES, SessionSp
 
 
 class Lifetime:
+    """The agent notes activity here, and calls `check` a few times a second."""
+
     def __init__(self, spec: SessionSpec, clock: Callable[[], float] = time.monotonic) -> None:
         self._spec = spec
         self._clock = clock

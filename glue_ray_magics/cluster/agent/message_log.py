@@ -26,6 +26,8 @@ _ENTRY_OVERHEAD_BYTES = 1024
 
 
 class _Entry(NamedTuple):
+    """An entry that is in memory."""
+
     frame: Frame
     size: int
     essential: bool
@@ -33,6 +35,8 @@ class _Entry(NamedTuple):
 
 @dataclass
 class _Segment:
+    """A run of entries that has left memory, up to the one numbered `last`."""
+
     last: int
     essentials: list[Frame]
     size: int
@@ -44,6 +48,8 @@ def number_of(frame: Frame) -> int:
 
 
 class MessageLog:
+    """The agent and its relay append; `Attachments` reads, and releases what is confirmed."""
+
     def __init__(
         self, folder: Path, memory_bytes: int = MEMORY_BYTES, disk_bytes: int = DISK_BYTES
     ) -> None:

@@ -16,6 +16,8 @@ _READ_BYTES = 2**16
 
 
 class NativeOutput:
+    """Sorts that text into the cell's and the log's. The relay calls it when a pipe has data."""
+
     def __init__(self, log: SessionLog, show_chatter: bool) -> None:
         self._log = log
         self._show_chatter = show_chatter

@@ -17,6 +17,8 @@ _REPLY_SECONDS = 10.0
 
 @dataclass
 class OpenRequest:
+    """How far one request has come, and its messages that are held back to keep their order."""
+
     message: Message
     started: bool = False
     replied: bool = False

@@ -24,11 +24,15 @@ class KernelPlan:
 
 @dataclass
 class Ending:
+    """Why a session ends. The first that the agent hears of is the one that it reports."""
+
     reason: str  # completes "The session ended because ..."
     failed: bool = False
 
 
 class Site(Protocol):
+    """Only the agent calls it. `EmbeddedSite` and `JobSite` are the two."""
+
     folder: Path  # private, with a path short enough for sockets; `close` removes it
     log_folder: Path  # outlives the session, so it must never hold what cells print or read
     calls: Mapping[str, Handler]  # answered in the agent, also before the session starts

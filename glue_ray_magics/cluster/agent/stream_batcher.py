@@ -12,6 +12,8 @@ _BATCH_CHARACTERS = 2**20
 
 
 class StreamBatcher:
+    """Stands between the relay and the log. The relay calls `flush` when a batch is due."""
+
     def __init__(
         self, emit: Callable[[Message], None], clock: Callable[[], float] = time.monotonic
     ) -> None:

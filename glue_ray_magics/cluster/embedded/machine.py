@@ -15,6 +15,8 @@ import psutil
 
 @dataclass(frozen=True)
 class Machine:
+    """What `plan_cluster` shares out. Sizes are in bytes."""
+
     cores: int
     memory: int
     shared_memory: int  # free in /dev/shm; 0 where there is none

@@ -114,6 +114,8 @@ class Nodes:
 
 
 class Provider(NodeProvider):  # type: ignore[misc]
+    """Ray's autoscaler calls this, in the head process, to list, start and stop nodes."""
+
     # The autoscaler builds its provider from a class name, so this is how it gets the nodes.
     nodes: ClassVar[Nodes]
 
@@ -138,7 +140,7 @@ class Provider(NodeProvider):  # type: ignore[misc]
     def internal_ip(self, node_id: str) -> str:
         return node_id
 
-    def create_node(self, node_config: Any, node_tags: dict[str, str], count: int) -> None:
+    def create_node(self, node_config: object, node_tags: dict[str, str], count: int) -> None:
         self.nodes.start(int(node_tags[tags.TAG_RAY_USER_NODE_TYPE]))
 
     def terminate_node(self, node_id: str) -> None:

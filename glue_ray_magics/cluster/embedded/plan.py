@@ -25,6 +25,8 @@ _LARGEST_STORE_WITHOUT_SHM = 2 * GIB
 
 @dataclass
 class NodePlan:
+    """One node's share of the machine. Sizes are in bytes."""
+
     cpus: int  # logical
     threads: int  # its share of the real cores
     gpus: list[str]
@@ -38,6 +40,8 @@ class NodePlan:
 
 @dataclass
 class ClusterPlan:
+    """Every node that the session may have. The agent writes it to the head process."""
+
     nodes: list[NodePlan]  # the head first
     min_nodes: int
     store_on_disk: bool

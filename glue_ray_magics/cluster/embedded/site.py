@@ -66,6 +66,8 @@ _DEFAULTS = {
 
 
 class EmbeddedSite:
+    """The `Site` of a local session. It starts the head process, and keeps the session's record."""
+
     def __init__(self, record: Record, working_dir: Path, owner: psutil.Process) -> None:
         self.folder = Path(record.folder)
         self.log_folder = record.log_folder

@@ -30,6 +30,8 @@ from glue_ray_magics.cluster.environment.venvs import VirtualEnv
 
 @dataclass
 class Environment:
+    """What `build_environment` made, and how a process comes to use it."""
+
     python: Path
     site_paths: list[Path]  # the layer, then the cache; on PYTHONPATH they do what `python` does
     variables: dict[str, str]  # to add to those of every process that uses `python`

@@ -39,6 +39,8 @@ _WAITING = "Waiting for another session that is installing the same packages"
 
 @dataclass
 class PackageSet:
+    """The packages installed for one list of requirements, and what to tell the user of them."""
+
     environment: VirtualEnv
     notes: list[str]
 
@@ -68,6 +70,8 @@ def cache_key(
 
 
 class PackageCache:
+    """One user's package sets, by key. `build_environment` looks here before it installs."""
+
     def __init__(self, root: Path) -> None:
         self.root = root
 

@@ -41,6 +41,8 @@ _RETRIES = "2"
 
 
 class IndexSettings:
+    """The indexes that the user's settings name, for `Installer` to hand to uv or pip."""
+
     def __init__(self, variables: Mapping[str, str], given: Mapping[str, str] = {}) -> None:
         """`given` holds pip's options from a command line, which go before all else."""
         self._variables = variables

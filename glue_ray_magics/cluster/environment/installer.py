@@ -43,6 +43,8 @@ _MOST_NOTES = 5
 
 @dataclass
 class Request:
+    """What `install` is to do, for a session's start or for a `%pip install`."""
+
     plan: Plan
     options: list[str] = field(default_factory=list)  # those that uv and pip spell alike
     index_options: dict[str, str] = field(default_factory=dict)
@@ -70,6 +72,8 @@ class Request:
 
 @dataclass
 class Outcome:
+    """What `install` added, and what to tell the user of it."""
+
     added: list[Distribution]
     notes: list[str]
 

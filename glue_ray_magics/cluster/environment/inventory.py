@@ -21,6 +21,8 @@ def canonical_name(name: str) -> str:
 
 @dataclass
 class Distribution:
+    """An installed package, read from its metadata without importing it."""
+
     name: str  # canonical
     version: str
     location: Path  # its .dist-info or .egg-info
@@ -42,6 +44,8 @@ class Distribution:
 
 
 class Inventory:
+    """The packages in some folders. As on `sys.path`, an earlier folder hides a later one."""
+
     def __init__(self, paths: Sequence[Path]) -> None:
         self.paths = list(paths)
         self._found: dict[str, Distribution] = {}

@@ -50,6 +50,8 @@ _IGNORED_OPTIONS = ("--progress-bar", "--root-user-action", "--upgrade-strategy"
 
 
 class _Parser(argparse.ArgumentParser):
+    """Raises PackageError where argparse would print and exit."""
+
     def error(self, message: str) -> NoReturn:
         raise PackageError(
             f"pip install: {redact(message)}. In a session it installs into the session's own "

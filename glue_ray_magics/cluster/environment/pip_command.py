@@ -32,6 +32,8 @@ _TIMEOUT_SECONDS = 3600
 
 @dataclass
 class Change:
+    """What a `%pip` command did, so that the kernel and the other nodes can follow."""
+
     requirements: list[str] = field(default_factory=list)  # arguments that repeat it elsewhere
     replaced: set[str] = field(
         default_factory=set

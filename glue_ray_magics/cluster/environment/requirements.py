@@ -27,6 +27,8 @@ _URL = re.compile(r"[a-z][a-z0-9+.-]*://", re.IGNORECASE)
 
 
 class Fit(enum.IntEnum):
+    """How well what is installed meets a requirement. The worst of its parts counts."""
+
     UNMET = 0
     # The package is there, and one of its dependencies has a version that it does not admit.
     # Images are often built so on purpose, and are left as they are.
@@ -36,6 +38,8 @@ class Fit(enum.IntEnum):
 
 @dataclass
 class Plan:
+    """Requirements, sorted by `plan_install` into what to install and what must not change."""
+
     unmet: list[str] = field(default_factory=list)
     met: list[str] = field(default_factory=list)  # to stay met, with their dependencies
     constraints: list[str] = field(default_factory=list)
@@ -216,6 +220,8 @@ def _dependencies(distribution: Distribution, extra: str) -> Iterator[Requiremen
 
 
 class _Checker:
+    """Finds a requirement's `Fit`, through all of its dependencies."""
+
     def __init__(self, installed: Inventory) -> None:
         self._installed = installed
         self._fits: dict[tuple[str, str], Fit] = {}

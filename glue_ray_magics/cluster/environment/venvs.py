@@ -33,6 +33,8 @@ PATHS_MODULE_NAME = "_glue_ray_paths"
 
 @dataclass(frozen=True)
 class VirtualEnv:
+    """The paths and files of a virtual environment: a session's layer, or a cached set."""
+
     root: Path
 
     @property

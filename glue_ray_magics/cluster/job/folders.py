@@ -24,6 +24,8 @@ _NAMED_FILES = 10
 
 
 class JobFolders:
+    """Made before the agent is forked, so that its parent can close them if it is killed."""
+
     def __init__(self, session_id: str) -> None:
         self.names = Names.of(session_id)
         self.ray_logs = _own_output().parent

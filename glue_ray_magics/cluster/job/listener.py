@@ -37,6 +37,8 @@ _log = logging.getLogger(__name__)
 
 
 class ClusterMailboxes:
+    """`Mailboxes` for the agent's `RecordStream`: it writes log files, and reads Ray's store."""
+
     def __init__(
         self, store: Store, folder: Path, names: Names, attachment: str, wake_ups: WakeUps
     ) -> None:
@@ -97,6 +99,8 @@ def sweep(store: Store, folder: Path, prefix: str) -> None:
 
 
 class DashboardListener:
+    """What a listening socket is to an embedded agent. `JobSite` accepts connections from it."""
+
     def __init__(self, store: Store, folder: Path, names: Names, pace: Pace = PACE) -> None:
         self._store = store
         self._folder = folder

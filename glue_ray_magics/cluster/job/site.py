@@ -37,6 +37,8 @@ _SOURCE_FOLDER = str(Path(__file__).parents[3])
 
 
 class JobSite:
+    """The `Site` of a session on a remote cluster. It also has the other nodes prepared."""
+
     def __init__(self, session_id: str, folders: JobFolders) -> None:
         self.folder = self.log_folder = folders.private
         self.calls: Mapping[str, Handler] = {

@@ -13,6 +13,8 @@ from glue_ray_magics.cluster.interrupt_signal import INTERRUPT_SIGNAL
 
 
 class Interrupts:
+    """Handles the agent's signal. `SessionKernel` tells it when a cell begins and ends."""
+
     def __init__(self, on_heard: Callable[[], None]) -> None:
         self._on_heard = on_heard
         self.in_cell = False

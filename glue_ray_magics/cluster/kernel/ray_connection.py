@@ -85,7 +85,7 @@ def _connect(options: dict[str, Any]) -> None:
 
 
 @functools.wraps(_stock_init)
-def _init(*positional: Any, **named: Any) -> Any:
+def _init(*positional: object, **named: Any) -> object:
     global _show_worker_output
     signature = inspect.signature(_stock_init)
     signature.bind(*positional, **named)

@@ -19,6 +19,8 @@ _GRACE_SECONDS = 2.0
 
 
 class RayWork:
+    """`SessionKernel` calls `begin_cell`, and `abandon` if that cell is then interrupted."""
+
     def __init__(self) -> None:
         self.last_use: float | None = None
         self._held_before: set[str] = set()

@@ -26,6 +26,8 @@ from glue_ray_magics.link.spec import SessionSpec
 
 
 class SessionKernel(IPythonKernel):
+    """ipykernel makes it, and main.py calls `watch_cluster` before it takes any request."""
+
     def watch_cluster(
         self, spec: SessionSpec, log: SessionLog, on_interrupt: Callable[[], None]
     ) -> None:

@@ -33,6 +33,8 @@ Line = tuple[str, int, str]
 
 @dataclass
 class _Dump:
+    """One worker's stacks, as far as their lines have arrived."""
+
     label: str
     threads: list[list[Line]] = field(default_factory=list)
 

@@ -35,6 +35,8 @@ _EXPLAIN_SECONDS = 15.0
 
 @dataclass
 class _Cell:
+    """What has been seen of the running cell's waits."""
+
     # For each request: how many copies wait, and since when that number has not fallen.
     waiting: dict[str, tuple[int, float]] = field(default_factory=dict)
     explained: bool = False
@@ -42,6 +44,8 @@ class _Cell:
 
 
 class WaitWatcher:
+    """Looks at Ray's queue from its own thread, while `SessionKernel` says that a cell runs."""
+
     def __init__(self, output: CellOutput, fail_cell: Callable[[Exception], None]) -> None:
         self._output = output
         self._fail_cell = fail_cell

@@ -36,6 +36,8 @@ raise SystemExit(main())
 
 
 class NodeInstaller:
+    """Polls the recipe and takes its steps. It stops when the recipe, or the cluster, is gone."""
+
     def __init__(self, recipes: RecipeStore, folder: NodeFolder) -> None:
         self._recipes = recipes
         self._folder = folder

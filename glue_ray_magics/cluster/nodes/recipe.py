@@ -51,7 +51,7 @@ class Recipe:
 
 
 class RecipeStore:
-    """A session's recipe, and the files that it names."""
+    """A session's recipe and the files that it names. The head writes; other nodes read."""
 
     def __init__(self, store: Store, names: Names) -> None:
         self._store = store

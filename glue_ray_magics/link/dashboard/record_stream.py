@@ -66,6 +66,8 @@ class Pace:
 
 
 class RecordStream:
+    """One side's end, with a thread to post and one to poll. `TlsConnection` reads and writes."""
+
     def __init__(self, mailboxes: Mailboxes, pace: Pace) -> None:
         self._mailboxes = mailboxes
         self._pace = pace

@@ -33,6 +33,8 @@ def context_trusting(certificate: str) -> ssl.SSLContext:
 
 
 class TlsConnection:
+    """A `Connection` between a notebook and a job's agent."""
+
     def __init__(self, stream: RecordStream, context: ssl.SSLContext) -> None:
         """Shake hands. Raises LinkBroken, and then has closed the stream."""
         self._stream = stream

@@ -18,6 +18,8 @@ __all__ = ["Code", "MagicCall", "Part", "Where", "expand", "read_cell", "split_a
 
 
 class Where(Enum):
+    """The kernel that a piece of code belongs in. The router has the last word."""
+
     SESSION = auto()
     BOTH = auto()  # only literal assignments and %env settings
     ENVIRONMENT = auto()  # dotenv: here before a session exists, and on the session after
@@ -26,6 +28,8 @@ class Where(Enum):
 
 @dataclass(frozen=True)
 class MagicCall:
+    """A part of a cell that is one of our magics, or was meant as one."""
+
     name: str
     argument: str
     body: str | None = None  # None for a line magic
@@ -33,6 +37,8 @@ class MagicCall:
 
 @dataclass(frozen=True)
 class Code:
+    """A part of a cell for IPython to run."""
+
     source: str
     where: Where
 

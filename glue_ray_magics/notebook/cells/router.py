@@ -41,6 +41,8 @@ class RemoteFailure(GlueRayError):
 
 @dataclass
 class _Cell:
+    """The request that is being run, which all of its parts share."""
+
     execute_here: Callable[..., Any]
     options: dict[str, Any]
     count: int
@@ -49,6 +51,8 @@ class _Cell:
 
 
 class Router:
+    """ipykernel calls its `do_execute` for each cell."""
+
     def __init__(
         self,
         hooks: KernelHooks,

@@ -5,12 +5,15 @@ from __future__ import annotations
 import contextlib
 import re
 from collections.abc import Callable, Collection
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from glue_ray_magics.link.errors import GlueRayError
 from glue_ray_magics.notebook.controller import Controller
 from glue_ray_magics.notebook.kernel_hooks import KernelHooks, settled
 from glue_ray_magics.notebook.relay import Relay
+
+if TYPE_CHECKING:
+    from glue_ray_magics.link.frames import Json
 
 # After this the notebook kernel answers, so that typing never hangs on a slow link.
 _ANSWER_SECONDS = 10.0
@@ -19,6 +22,8 @@ _MAGIC_NAME = re.compile(r"\s*%%?(\w+)")
 
 
 class ShellRequests:
+    """Wraps ipykernel's handlers of those messages. Each is given the original as `here`."""
+
     def __init__(
         self, hooks: KernelHooks, controller: Controller, relay: Relay, magics: Collection[str]
     ) -> None:
@@ -32,7 +37,9 @@ class ShellRequests:
         for message_type in ("comm_open", "comm_msg", "comm_close"):
             hooks.wrap_handler(message_type, self._pass_comm)
 
-    async def _ask(self, here: Callable[..., Any], stream: Any, to: Any, request: Any) -> None:
+    async def _ask(
+        self, here: Callable[..., Any], stream: object, to: object, request: Json
+    ) -> None:
         session = self._controller.interactive()
         if session and not self._is_about_notebook(request):
             with contextlib.suppress(TimeoutError, GlueRayError):
@@ -42,7 +49,7 @@ class ShellRequests:
                     return
         await settled(here(stream, to, request))
 
-    def _is_about_notebook(self, request: Any) -> bool:
+    def _is_about_notebook(self, request: Json) -> bool:
         code, cursor = request["content"]["code"], request["content"]["cursor_pos"]
         if _LOCAL_CELL.search(code):
             return True
@@ -53,7 +60,7 @@ class ShellRequests:
         return bool(magic and magic[1] in self._magics)
 
     async def _pass_comm(
-        self, here: Callable[..., Any], stream: Any, to: Any, request: Any
+        self, here: Callable[..., Any], stream: object, to: object, request: Json
     ) -> None:
         content, kind = request["content"], request["header"]["msg_type"]
         session = self._controller.running()
@@ -73,7 +80,7 @@ class ShellRequests:
             session.request(self._relay.outgoing(request, content))
 
     async def _list_comms(
-        self, here: Callable[..., Any], stream: Any, to: Any, request: Any
+        self, here: Callable[..., Any], stream: object, to: object, request: Json
     ) -> None:
         comms = self._hooks.kernel.comm_manager.comms
         targets = {comm_id: comm.target_name for comm_id, comm in comms.items()}
@@ -92,6 +99,6 @@ class ShellRequests:
         }
         self._reply(stream, to, request, {"status": "ok", "comms": listed})
 
-    def _reply(self, stream: Any, to: Any, request: Any, content: dict[str, Any]) -> None:
+    def _reply(self, stream: object, to: object, request: Json, content: dict[str, Any]) -> None:
         reply_type = request["header"]["msg_type"].replace("_request", "_reply")
         self._hooks.kernel.session.send(stream, reply_type, content, request, to)

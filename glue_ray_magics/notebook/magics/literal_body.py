@@ -23,11 +23,13 @@ _FIRST_CODE = re.compile(r"^([ \t]*)[^\s#]", re.MULTILINE)
 
 
 class _Unreadable(Exception):
+    """Says where a body goes wrong, without quoting it."""
+
     def __init__(self, reason: str, line: int, column: int) -> None:
         self.reason, self.line, self.column = reason, line, column
 
 
-def read_literal(magic: str, body: str, namespace: Mapping[str, Any]) -> Any:
+def read_literal(magic: str, body: str, namespace: Mapping[str, Any]) -> object:
     """The body's value, or None if it has only comments. Errors never quote it: it holds keys."""
     with contextlib.suppress(ValueError, RecursionError):
         return json.loads(body)
@@ -44,7 +46,7 @@ def read_literal(magic: str, body: str, namespace: Mapping[str, Any]) -> Any:
         ) from None
 
 
-def _read_python(body: str, namespace: Mapping[str, Any]) -> Any:
+def _read_python(body: str, namespace: Mapping[str, Any]) -> object:
     body = _STRING_OR_SLASH_COMMENT.sub(lambda match: match["kept"] or "", body)
     first = _FIRST_CODE.search(body)
     if first is None:

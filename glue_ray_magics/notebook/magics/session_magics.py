@@ -19,6 +19,8 @@ _LOG_LINES = 200
 
 
 class SessionMagics:
+    """Each public method is a line magic, and its docstring is that magic's help."""
+
     def __init__(self, controller: Controller) -> None:
         self._controller = controller
 

@@ -22,6 +22,8 @@ CellMagic = Callable[[str, str], None]
 
 
 class Host(Protocol):
+    """What these magics need of the controller. `glue-ray migrate` stands in for it too."""
+
     @property
     def namespace(self) -> dict[str, Any]:
         """The notebook kernel's names."""
@@ -61,6 +63,8 @@ def refuse_unknown(name: str) -> NoReturn:
 
 
 class _SettingMagics:
+    """Makes the magics. One that fails leaves every setting as it was."""
+
     def __init__(self, settings: Settings, host: Host) -> None:
         self._settings = settings
         self._host = host
@@ -110,7 +114,7 @@ class _SettingMagics:
 
         return {"configure": configure, "tags": tags, "assume_role": assume_role}
 
-    def _read(self, magic: str, argument: str, body: str) -> Any:
+    def _read(self, magic: str, argument: str, body: str) -> object:
         # Other kernels need -f to change a running session's settings.
         argument = re.sub(r"^(?:-f|--force)\b", "", argument.strip()).strip()
         text = f"{argument}\n{body}" if drop_comment(argument) else body

@@ -23,6 +23,8 @@ _MOST_NAMED = 5
 
 
 class Host(Protocol):
+    """What these magics need of the controller."""
+
     @property
     def namespace(self) -> dict[str, Any]: ...
 

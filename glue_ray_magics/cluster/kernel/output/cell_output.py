@@ -9,6 +9,8 @@ from typing import Any
 
 
 class CellOutput:
+    """`SessionKernel` names the cell; workers' output, bars and notices of waits write here."""
+
     def __init__(self, kernel: Any) -> None:
         self._kernel = kernel
         self._parent: dict[str, Any] = {}

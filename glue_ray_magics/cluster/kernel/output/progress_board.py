@@ -16,6 +16,8 @@ _BAR_WIDTH = 20
 
 
 class ProgressBoard:
+    """`WorkerOutput` gives it the bars' states, and has it drawn a few times a second."""
+
     def __init__(self, output: CellOutput) -> None:
         self._output = output
         self._lock = threading.RLock()

@@ -12,6 +12,8 @@ from glue_ray_magics.common.session_log import SessionLog
 
 
 class CellStream(OutStream):
+    """ipykernel makes two of these. They send the frameworks' chatter to the session's log."""
+
     chatter_log: SessionLog | None = None
     # Run once, before the main thread next writes.
     before_next_write: Callable[[], None] | None = None

@@ -21,6 +21,8 @@ _READ_BYTES = 2**20
 
 @dataclass
 class _Followed:
+    """A worker's log file, and how far it has been read."""
+
     path: str
     pid: int
     is_err: bool
@@ -30,6 +32,8 @@ class _Followed:
 
 
 class WorkerLogs:
+    """Follows the files in Ray's log folder. `WorkerOutput` polls it."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._seen: set[str] = set()

@@ -34,6 +34,8 @@ Claim = Callable[[dict[str, Any], str], bool]
 
 
 class WorkerOutput:
+    """Takes the place of Ray's printer. `SessionKernel` calls `collect` before a cell ends."""
+
     def __init__(self, output: CellOutput, log: SessionLog, show_chatter: bool) -> None:
         self._output = output
         self._log = log

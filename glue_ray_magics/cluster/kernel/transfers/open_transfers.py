@@ -20,6 +20,8 @@ R = TypeVar("R")
 
 
 class Receiver(Protocol):
+    """Gathers what is sent to the session, and changes nothing before `commit`."""
+
     sink: Sink
 
     def commit(self) -> list[str] | None:
@@ -30,6 +32,8 @@ class Receiver(Protocol):
 
 @dataclass
 class Opening(Generic[R]):
+    """What an opening call made: its answer, and where the bytes come from or go to."""
+
     answer: R
     source: Source | None = None
     receiver: Receiver | None = None
@@ -37,6 +41,8 @@ class Opening(Generic[R]):
 
 @dataclass
 class _Transfer:
+    """One transfer's state, which is kept so that a repeated call gets the same answer."""
+
     lock: threading.Lock = field(default_factory=threading.Lock)
     opening: Opening[Any] | None = None
     is_closed: bool = False
@@ -47,6 +53,8 @@ class _Transfer:
 
 
 class OpenTransfers:
+    """The transfers by their ids. The handlers of calls use it, from several threads at once."""
+
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._transfers: dict[str, _Transfer] = {}

@@ -21,6 +21,8 @@ _KEPT_VERSIONS = 8
 
 
 class RayPackages:
+    """The latest versions of one folder. `SessionFolders` publishes one at each change."""
+
     def __init__(self) -> None:
         self._pinned: deque[str] = deque(maxlen=_KEPT_VERSIONS)
 

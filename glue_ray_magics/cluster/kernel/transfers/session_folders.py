@@ -62,6 +62,8 @@ class _Update:
 
 
 class SessionFolders:
+    """Answers COMPARE_FOLDER and UPDATE_FOLDER, and puts the folders on the path."""
+
     def __init__(self, home: Path, namespace: dict[str, Any]) -> None:
         self._home = home
         self._namespace = namespace

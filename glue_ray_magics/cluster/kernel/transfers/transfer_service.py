@@ -33,6 +33,8 @@ def handlers(shell: InteractiveShell) -> Handlers:
 
 
 class _Service:
+    """The handlers. They import late, so that a session without transfers starts sooner."""
+
     def __init__(self, shell: InteractiveShell) -> None:
         self._shell = shell
         self._home = Path(os.getcwd())
