@@ -4,7 +4,12 @@ UV := $(BIN)/uv
 # Kernels that the tests and examples start must find this environment first.
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
+# JupyterLab brings this optional checker of URLs. With it, importing jsonschema takes over two
+# seconds, in nbconvert and in several processes of every Ray cluster.
+DROP_SLOW_IMPORT = $(UV) pip uninstall --quiet --python $(BIN)/python rfc3987-syntax
+
 .PHONY: setup setup-full demo lab check fix test-unit test test-full test-installs bench soak lock
+.PHONY: lane-ray lane-no-ray
 
 setup: .venv/.installed
 	@$(BIN)/python -m compileall -q glue_ray_magics
@@ -14,6 +19,7 @@ setup: .venv/.installed
 	test -x $(UV) || $(BIN)/python -m pip install --quiet --constraint requirements/dev.txt uv
 	$(UV) pip install --quiet --python $(BIN)/python --compile-bytecode -r requirements/dev.txt
 	$(UV) pip install --quiet --python $(BIN)/python --no-deps --reinstall --editable .
+	$(DROP_SLOW_IMPORT)
 	touch $@
 
 setup-full: setup .venv/.installed-full
@@ -21,6 +27,7 @@ setup-full: setup .venv/.installed-full
 # PyTorch comes through pip, whose settings are where a machine names its CPU-only build.
 .venv/.installed-full: .venv/.installed requirements/full.txt scripts/setup-old-ray.sh
 	$(UV) pip install --quiet --python $(BIN)/python --compile-bytecode -r requirements/full.txt
+	$(DROP_SLOW_IMPORT)
 	$(BIN)/python -m pip install --quiet --constraint requirements/full.txt torch==2.13.0
 	bash scripts/setup-old-ray.sh
 	touch $@
@@ -43,14 +50,27 @@ fix: setup
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
 
+QUICK := not full and not soak
+
 test-unit: setup
-	$(BIN)/pytest -m "no_ray and not full"
+	$(BIN)/pytest -m "no_ray and $(QUICK)"
+
+# Tests that start Ray run one at a time, and the others run beside them.
+BOTH_LANES = $(MAKE) --no-print-directory --keep-going --jobs=2 lane-ray lane-no-ray
 
 test: setup
-	$(BIN)/pytest -m "not full" --durations=15
+	@$(BOTH_LANES) MARKS="$(QUICK)"
 
 test-full: setup-full
-	$(BIN)/pytest -m full --durations=15
+	@$(BOTH_LANES) MARKS="full and not soak"
+
+lane-ray:
+	$(BIN)/pytest -m "not no_ray and $(MARKS)" --durations=15
+
+# Its report is held back until it ends, so that the two do not mix.
+lane-no-ray:
+	@report=$$($(BIN)/pytest -m "no_ray and $(MARKS)" --durations=10 2>&1); status=$$?; \
+		printf '\n%s\n' "$$report"; exit $$status
 
 test-installs: setup
 	$(BIN)/python scripts/check_installs.py --wrapper "$(WRAPPER)"
@@ -58,7 +78,8 @@ test-installs: setup
 bench: setup
 	$(BIN)/python -m benchmarks
 
-soak: setup
+soak: setup-full
+	$(BIN)/pytest -m soak --durations=15
 	$(BIN)/python -m benchmarks.soak
 
 # h5py is left to TensorFlow, whose wheels for different Pythons ask for different versions.

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from tests.support import memory
 from tests.support.leftovers import Traces
 from tests.support.notebook import Notebook
 
@@ -13,6 +14,11 @@ os.environ["TF_USE_LEGACY_KERAS"] = "1"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_itemcollected(item):
+    if item.get_closest_marker("in_memory"):
+        item.add_marker("no_ray")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -25,6 +31,32 @@ def _own_folders():
         for name in ("XDG_STATE_HOME", "GLUE_RAY_CACHE_DIR", "IPYTHONDIR", "JUPYTER_RUNTIME_DIR"):
             patch.setenv(name, os.path.join(root, name.lower()))
         yield
+
+
+@pytest.fixture(scope="session")
+def memory_variables(tmp_path_factory):
+    """They give a kernel the in-memory back end."""
+    return memory.variables(tmp_path_factory.mktemp("memory"))
+
+
+@pytest.fixture(autouse=True)
+def _in_memory(request):
+    with pytest.MonkeyPatch.context() as patch:
+        if request.node.get_closest_marker("in_memory"):
+            for name, value in request.getfixturevalue("memory_variables").items():
+                patch.setenv(name, value)
+        yield
+
+
+@pytest.fixture(
+    params=[
+        pytest.param("memory", marks=pytest.mark.in_memory),
+        pytest.param("local", marks=pytest.mark.full),
+    ]
+)
+def either_backend(request):
+    """Runs a test in memory for `make test`, and through real Ray for `make test-full`."""
+    return request.param
 
 
 @pytest.fixture(scope="session")

@@ -33,6 +33,7 @@ def test_the_page_on_transfers_moves_what_it_says(open_notebook, tmp_path):
     assert notebook.evaluate("os.getcwd()", "import os") == str(tmp_path / "project")
 
 
+@pytest.mark.no_ray
 def test_the_source_names_only_files_that_exist():
     named = re.compile(r"\b(?:tests|docs|cluster|notebook|link)(?:/[a-z_-]+)+\.(?:py|md)\b")
     for module in (ROOT / "glue_ray_magics").rglob("*.py"):
@@ -46,6 +47,7 @@ def anchors(page):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.no_ray
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", page.read_text()):
         target = page.parent / path if path else page

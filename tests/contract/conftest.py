@@ -1,9 +1,14 @@
-"""What every back end must do, checked on one warm session of each."""
+"""What every back end must do, checked on one warm session of each.
+
+Tests of Ray itself are `not_on("memory")`. Slow tests of the agent and the session kernel are
+`not_on("local")`: the in-memory back end runs that same code, and "jobs" runs it through real Ray.
+"""
 
 import contextlib
 
 import pytest
 
+from tests.support import memory
 from tests.support.notebook import Notebook
 
 
@@ -16,11 +21,17 @@ def _place(name, folder):
         from tests.backends.glue.standin import running_glue
 
         return running_glue(folder)
-    return contextlib.nullcontext({})
+    return contextlib.nullcontext(memory.variables(folder) if name == "memory" else {})
 
 
 @pytest.fixture(
-    scope="package", params=["local", "glue", pytest.param("jobs", marks=pytest.mark.full)]
+    scope="package",
+    params=[
+        pytest.param("memory", marks=pytest.mark.no_ray),
+        pytest.param("glue", marks=pytest.mark.no_ray),
+        "local",
+        pytest.param("jobs", marks=pytest.mark.full),
+    ],
 )
 def backend(request):
     return request.param
@@ -44,12 +55,24 @@ def session(_warm_notebook):
     _warm_notebook.forget_output()
 
 
+def _backend_of(item):
+    return item.callspec.params.get("backend") if hasattr(item, "callspec") else None
+
+
+def _is_named_by(marker, item):
+    return any(_backend_of(item) in each.args for each in item.iter_markers(marker))
+
+
+def _applies(item):
+    # Glue has no agent, so it lacks most features.
+    if _backend_of(item) == "glue":
+        return item.get_closest_marker("on_glue")
+    return not _is_named_by("not_on", item)
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    """Glue has no agent, so only the tests marked `on_glue` apply to it."""
-
-    def applies(item):
-        on_glue = getattr(item, "callspec", None) and item.callspec.params.get("backend") == "glue"
-        return not on_glue or item.get_closest_marker("on_glue")
-
-    items[:] = filter(applies, items)
+    items[:] = filter(_applies, items)
+    for item in items:
+        if _is_named_by("soak_on", item):
+            item.add_marker("soak")

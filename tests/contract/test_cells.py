@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from tests.support.notebook import Notebook
+from tests.support.notebook import Notebook, wait_until
 
 
 @pytest.mark.on_glue
@@ -45,10 +45,10 @@ def test_literals_are_assigned_on_both_sides(session):
 
 
 @pytest.mark.on_glue
-def test_an_interrupt_ends_the_cell_and_keeps_variables(session):
+def test_an_interrupt_ends_the_cell_and_keeps_variables(session, tmp_path):
     session.run("import time\nkept = sum([7])")
-    cell = session.start("time.sleep(300)")
-    time.sleep(2)
+    cell = session.start(f"os.mkdir({str(tmp_path / 'begun')!r}); time.sleep(300)")
+    wait_until((tmp_path / "begun").exists)
     session.interrupt()
     assert session.finish(cell, 60).ename == "KeyboardInterrupt"
     assert session.evaluate("kept") == 7
@@ -89,6 +89,7 @@ def test_cells_fail_while_cluster_names_another_place(session):
     assert session.run("print(1)").stdout.strip() == "1"
 
 
+@pytest.mark.not_on("memory")
 def test_status_says_what_the_cluster_has(session):
     text = session.run("%status").text
     for expected in ("2 alive, 2 asked for", "of 16 in use", "Ray 2.", "Idle stop", "Memory"):
@@ -139,11 +140,15 @@ def test_a_setting_during_a_session_waits_for_the_next(session):
     assert not session.run("%number_of_workers 2").stderr
 
 
+@pytest.mark.not_on("local")
 def test_many_lines_arrive_whole_and_in_order(session):
     result = session.run("for i in range(200_000):\n    print(i)")
     assert result.stdout == "".join(f"{i}\n" for i in range(200_000))
 
 
+@pytest.mark.not_on("local")
+@pytest.mark.full
+@pytest.mark.soak_on("jobs")
 def test_flushed_lines_survive_a_paused_notebook_kernel(session):
     cell = session.start("for i in range(20_000):\n    print(f'{i:2000}', flush=True)")
     session.wait_for(lambda: cell.messages)
@@ -157,6 +162,7 @@ def test_flushed_lines_survive_a_paused_notebook_kernel(session):
     assert len(cell.messages) < 5_000
 
 
+@pytest.mark.not_on("local")
 def test_a_huge_output_is_refused_and_the_session_goes_on(session):
     result = session.fail("print('x' * 200_000_000)")
     assert "limit is 128 MB" in result.evalue

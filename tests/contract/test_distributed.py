@@ -2,6 +2,9 @@
 
 import pytest
 
+# tests/backends/jobs/test_namespaces.py trains on a job's session.
+pytestmark = [pytest.mark.not_on("memory"), pytest.mark.soak_on("jobs")]
+
 TRAIN = """%%distributed
 model = tf.keras.Sequential([tf.keras.layers.Dense(8, "relu"), tf.keras.layers.Dense(1)])
 model.compile("adam", "mse")

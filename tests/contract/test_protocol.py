@@ -47,6 +47,7 @@ def comparable(result):
     return shown, timeless, result.stderr, result.reply["status"], result.reply["payload"]
 
 
+@pytest.mark.not_on("local")
 def test_cells_give_the_same_outputs_as_on_stock_ipykernel(session, tmp_path):
     with Notebook(tmp_path, kernel_name="python3") as stock:
         for cell in CELLS:
@@ -57,6 +58,7 @@ def complete(notebook, code):
     return notebook.client.complete(code, reply=True, timeout=60)["content"]["matches"]
 
 
+@pytest.mark.not_on("local")
 def test_completion_knows_the_session_and_our_magics(session):
     session.run("only_on_the_session = dict(a=1)")
     assert "only_on_the_session" in complete(session, "only_on_the_s")
@@ -121,6 +123,7 @@ def test_a_thread_can_print_after_its_cell_has_ended(session):
     session.wait_for(lambda: cell.stdout == "late\n")
 
 
+@pytest.mark.not_on("local")
 def test_plot_magics_show_the_figure_once(session):
     drawn = session.run("import matplotlib.pyplot as plt\nplt.plot([3, 1])\n%matplot plt")
     assert ["image/png" in each for each in drawn.displays] == [True]

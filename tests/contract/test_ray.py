@@ -7,6 +7,8 @@ import pytest
 
 from tests.support.notebook import wait_until
 
+pytestmark = pytest.mark.not_on("memory")
+
 SLEEPER = """
 import time
 

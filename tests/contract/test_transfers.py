@@ -25,6 +25,7 @@ def test_variables_make_the_round_trip(session):
     assert session.run("%%local\nscaled.n.tolist()").value == "[3, 6]"
 
 
+@pytest.mark.not_on("memory")
 def test_a_reference_is_not_pulled_and_ray_stays_out_of_the_notebook(session):
     failure = session.fail("reference = ray.put(1)\n%pull reference")
     assert failure.ename == "TransferError"
@@ -45,19 +46,20 @@ def test_files_make_the_round_trip(session, tmp_path):
     assert "on the session" in session.fail("%download inputs").evalue
 
 
+@pytest.mark.not_on("memory")
 def test_the_working_dir_and_extra_files_reach_every_node(session, tmp_path):
     check_working_dir(session, tmp_path)
 
 
+@pytest.mark.not_on("memory")
 def test_pip_reaches_every_node(session, tmp_path):
     check_pip(session, tmp_path)
 
 
 @pytest.mark.full
 @pytest.mark.skipif(sys.platform != "linux", reason="reads peak memory from /proc")
-def test_a_large_array_makes_the_round_trip_without_spare_copies(session, backend):
-    if backend != "local":
-        pytest.skip("a gigabyte through the dashboard port takes minutes")
+@pytest.mark.not_on("local", "jobs")  # a gigabyte through the dashboard port takes minutes
+def test_a_large_array_makes_the_round_trip_without_spare_copies(session):
     size = 2**30
     session.run(f"import numpy as np{MEMORY}")
     session.run(f"%%local\nimport numpy as np, zlib{MEMORY}")

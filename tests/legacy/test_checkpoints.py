@@ -16,6 +16,8 @@ from glue_ray_magics.legacy.model_checkpoints import TensorflowCheckpoint
 from glue_ray_magics.legacy.predictors import Predictor
 from glue_ray_magics.legacy.preprocessors import BatchMapper, Concatenator
 
+pytestmark = pytest.mark.no_ray
+
 RECORDED = Path(__file__).with_name("recorded")
 
 

@@ -16,7 +16,8 @@ from tests.support.notebook import Notebook, wait_until
 HERE = Path(__file__).parent
 BUCKET = "air-example-data"
 NOTICE = "Old Ray names are in use"
-full = pytest.mark.full
+
+pytestmark = pytest.mark.full
 
 IMPORTS = """
 import os, pathlib, time
@@ -119,13 +120,13 @@ print(result.metrics["rank"], result.metrics["training_iteration"])
         ("checkpoints", "ray"),
         ("data", "ray"),
         ("tune_functions", "ray"),
-        pytest.param("train_session", "ray", marks=full),
-        pytest.param("tune_trainer", "ray", marks=full),
-        pytest.param("train_tensorflow", "tensorflow", marks=full),
-        pytest.param("train_tensorflow_2_0", "tensorflow", marks=full),
-        pytest.param("tune_keras", "tensorflow", marks=full),
-        pytest.param("train_torch", "torch", marks=full),
-        pytest.param("train_xgboost", "xgboost", marks=full),
+        ("train_session", "ray"),
+        ("tune_trainer", "ray"),
+        ("train_tensorflow", "tensorflow"),
+        ("train_tensorflow_2_0", "tensorflow"),
+        ("tune_keras", "tensorflow"),
+        ("train_torch", "torch"),
+        ("train_xgboost", "xgboost"),
     ],
 )
 def test_a_program_gives_what_it_gave_on_old_ray(kernel, program, needs):
@@ -185,7 +186,6 @@ todays = data.map_batches(lambda batch: {"kind": [type(batch).__name__]})
     assert kernel.evaluate("old.take() + todays.take()") == [{"kind": "float64"}, {"kind": "dict"}]
 
 
-@full
 def test_a_failed_run_is_restored_and_workers_have_their_own_folders(kernel):
     kernel.fail(f"""{IMPORTS}
 def fails_once():
@@ -205,7 +205,6 @@ DataParallelTrainer(
     assert kernel.evaluate(shown) == ["rank_0", True, 2]
 
 
-@full
 def test_an_interrupt_frees_the_cluster(kernel):
     running = kernel.start(f"""{IMPORTS}
 def endless():
@@ -245,7 +244,6 @@ result = DataParallelTrainer(
     assert len(list(kernel.cwd.glob("unshared/*/*/checkpoint_*/dict_checkpoint.pkl"))) == 2
 
 
-@full
 def test_streamed_data_and_results_on_s3(kernel, s3):
     kernel.run(f"""{IMPORTS}
 from ray.data.preprocessors import BatchMapper
@@ -275,7 +273,6 @@ state = air.Checkpoint.from_uri(result.checkpoint.uri).to_dict()
     assert sum(key.endswith("dict_checkpoint.pkl") for key in keys) == 2
 
 
-@full
 def test_batch_prediction_is_parallel_and_in_order(kernel):
     kernel.run(f"""{IMPORTS}
 from ray.data.preprocessors import Concatenator
@@ -297,7 +294,6 @@ scored = predictor.predict(
     assert kernel.evaluate("scored['pid'].nunique()") >= 2
 
 
-@full
 @pytest.mark.timeout(1500)
 def test_the_air_starter_runs_unedited(kernel, s3, shared):
     rows = (shared / "data" / "breast_cancer.csv").read_bytes()
@@ -325,7 +321,6 @@ def test_the_air_starter_runs_unedited(kernel, s3, shared):
     np.testing.assert_allclose(predictions, expected, rtol=1e-3, atol=1e-3)
 
 
-@full
 def test_ten_xgboost_workers_fit_on_two_nodes(kernel):
     skip_without("xgboost")
     kernel.run(f"""{IMPORTS}
@@ -343,7 +338,6 @@ result = XGBoostTrainer(
     assert kernel.evaluate("result.checkpoint.get_model().num_boosted_rounds()") == 3
 
 
-@full
 @pytest.mark.skipif(sys.version_info >= (3, 12), reason="Ray's example exits on this Python")
 def test_rays_current_examples_are_stock_after_old_trainers(kernel, s3):
     frame = pd.DataFrame(np.random.default_rng(0).random((64, 101)))

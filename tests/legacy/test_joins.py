@@ -10,6 +10,8 @@ import pytest
 
 from glue_ray_magics.legacy import ray_private
 
+pytestmark = pytest.mark.no_ray
+
 # In a process of its own, because the layer cannot be taken off again.
 FIND_BROKEN_JOINS = """
 import functools, importlib, importlib.util, json, sys
@@ -52,7 +54,8 @@ print(json.dumps([broken, len(notices)]))
 """
 
 
-@pytest.mark.parametrize("when", ["before", pytest.param("after", marks=pytest.mark.full)])
+@pytest.mark.full
+@pytest.mark.parametrize("when", ["before", "after"])
 def test_each_patch_and_name_takes_hold(when):
     command = [sys.executable, "-c", FIND_BROKEN_JOINS, when]
     done = subprocess.run(command, capture_output=True, text=True, check=False)

@@ -21,6 +21,8 @@ from glue_ray_magics.link.dashboard.wire import Handshake, Names, decode_lines, 
 from glue_ray_magics.link.frames import Frame, LinkBroken
 from tests.support.notebook import wait_until
 
+pytestmark = pytest.mark.no_ray
+
 NAMES = Names.of("session")
 QUICK = {"slowest": 0.02, "slowest_if_woken": 0.02, "keep_alive": 0.1}
 

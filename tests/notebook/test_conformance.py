@@ -1,11 +1,18 @@
 """Jupyter's own checks of a kernel."""
 
-import os
-
 import jupyter_kernel_test
 import pytest
 
-from tests.support.notebook import SMALL_SESSION
+pytestmark = pytest.mark.no_ray
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _sessions_in_memory(memory_variables):
+    """The checks start their kernel before any fixture of a single test."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in memory_variables.items():
+            patch.setenv(name, value)
+        yield
 
 
 class GlueRayKernelTests(jupyter_kernel_test.KernelTests):
@@ -32,9 +39,6 @@ class GlueRayKernelTests(jupyter_kernel_test.KernelTests):
 
     @classmethod
     def setUpClass(cls):
-        with pytest.MonkeyPatch.context() as patch:
-            for name, value in {**SMALL_SESSION, "GLUE_RAY_NUMBER_OF_WORKERS": "1"}.items():
-                patch.setitem(os.environ, name, value)
-            super().setUpClass()
+        super().setUpClass()
         # These checks count outputs, and a session's start has one of its own.
         cls.kc.execute_interactive("import os", timeout=200, output_hook=lambda message: None)

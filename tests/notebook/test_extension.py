@@ -4,12 +4,14 @@ import json
 import subprocess
 import sys
 
+import pytest
+
 from tests.support.notebook import kernel_environment
 
 WHERE = "import os; os.getpid()"
 
 
-def test_cells_are_local_until_glue_ray_and_again_after_off(open_notebook, traces):
+def test_cells_are_local_until_glue_ray_and_again_after_off(open_notebook, traces, either_backend):
     notebook = open_notebook(kernel_name="python3")
     here = str(notebook.pid)
     notebook.run("%load_ext glue_ray_magics\n%idle_timeout 9")
@@ -30,6 +32,7 @@ def test_cells_are_local_until_glue_ray_and_again_after_off(open_notebook, trace
     traces.assert_gone()
 
 
+@pytest.mark.in_memory
 def test_code_in_the_loading_cell_never_runs_in_the_wrong_place(open_notebook):
     notebook = open_notebook(kernel_name="python3")
     result = notebook.fail("%load_ext glue_ray_magics\n%glue_ray\nprint('ran')")
@@ -37,6 +40,7 @@ def test_code_in_the_loading_cell_never_runs_in_the_wrong_place(open_notebook):
     assert "ran" not in result.stdout
 
 
+@pytest.mark.in_memory
 def test_another_extensions_magic_is_left_alone_in_a_local_cell(open_notebook):
     notebook = open_notebook(kernel_name="python3")
     notebook.run(
@@ -46,6 +50,7 @@ def test_another_extensions_magic_is_left_alone_in_a_local_cell(open_notebook):
     assert notebook.run("%%sql\nselect").value == "'select'"
 
 
+@pytest.mark.in_memory
 def test_editors_and_settings_start_nothing(open_notebook, traces):
     notebook = open_notebook()
     for cell in ("# a comment", "", "%status", "%session_id", "%help", "%stop_session", "%status?"):
@@ -57,6 +62,7 @@ def test_editors_and_settings_start_nothing(open_notebook, traces):
     assert traces.records() == []
 
 
+@pytest.mark.no_ray
 def test_plain_ipython_is_told_what_it_lacks():
     command = [sys.executable, "-m", "IPython", "-c", "%load_ext glue_ray_magics"]
     outcome = subprocess.run(command, capture_output=True, text=True, timeout=120)
@@ -64,6 +70,7 @@ def test_plain_ipython_is_told_what_it_lacks():
     assert "needs a Jupyter kernel" in outcome.stdout
 
 
+@pytest.mark.no_ray
 def test_install_kernel_names_this_python(tmp_path):
     command = ["glue-ray", "install-kernel", "--prefix", tmp_path]
     subprocess.run(command, env=kernel_environment(), check=True, timeout=120)

@@ -17,7 +17,8 @@ from tests.support.notebook import (
     write_notebook,
 )
 
-full = pytest.mark.full
+full, soak = pytest.mark.full, pytest.mark.soak
+in_memory, no_ray = pytest.mark.in_memory, pytest.mark.no_ray
 MARK = "import os, pathlib, signal, time\npathlib.Path('marked').touch()\n"
 
 
@@ -33,9 +34,11 @@ def convert(tmp_path, traces):
 @pytest.mark.parametrize(
     ("fault", "cause"),
     [
-        ("raise KeyError('in a cell')", "KeyError: 'in a cell'"),
-        ("os._exit(3)", "its kernel exited with status 3"),
-        pytest.param("os.kill(os.getpid(), 9)", "its kernel was killed by SIGKILL", marks=full),
+        pytest.param("raise KeyError('in a cell')", "KeyError: 'in a cell'", marks=in_memory),
+        pytest.param("os._exit(3)", "its kernel exited with status 3", marks=in_memory),
+        pytest.param(
+            "os.kill(os.getpid(), 9)", "its kernel was killed by SIGKILL", marks=[full, in_memory]
+        ),
         pytest.param("os.kill(os.getppid(), 9); time.sleep(99)", "agent was killed", marks=full),
     ],
 )
@@ -52,9 +55,13 @@ def test_a_fault_on_the_session_fails_the_run(convert, traces, tmp_path, fault, 
 @pytest.mark.parametrize(
     ("cell", "cause"),
     [
-        ("%number_of_workers many", "SettingError"),
-        ("%additional_python_modules ./absent-1.0-py3-none-any.whl\nprint(1)", "absent-1.0"),
-        ("%additional_python_modules ray==1.0\nprint(1)", "PackageError"),
+        pytest.param("%number_of_workers many", "SettingError", marks=in_memory),
+        pytest.param(
+            "%additional_python_modules ./absent-1.0-py3-none-any.whl\nprint(1)",
+            "absent-1.0",
+            marks=in_memory,
+        ),
+        pytest.param("%additional_python_modules ray==1.0\nprint(1)", "PackageError", marks=no_ray),
         ("%env RAY_ROTATION_MAX_BYTES=broken\n%status\nprint(1)", "SessionStartError"),
     ],
 )
@@ -67,7 +74,7 @@ def test_a_fault_before_the_session_fails_the_run(convert, traces, cell, cause):
 
 
 @full
-@pytest.mark.parametrize("seconds", [2, 15], ids=["starting", "running"])
+@pytest.mark.parametrize("seconds", [2, pytest.param(15, marks=soak)], ids=["starting", "running"])
 def test_a_cell_timeout_leaves_nothing(convert, traces, seconds):
     timeout = f"--ExecutePreprocessor.timeout={seconds}"
     process = convert(MARK + "time.sleep(500)", options=[timeout])
@@ -76,7 +83,7 @@ def test_a_cell_timeout_leaves_nothing(convert, traces, seconds):
 
 
 @full
-@pytest.mark.parametrize("when", ["starting", "running"])
+@pytest.mark.parametrize("when", [pytest.param("starting", marks=soak), "running"])
 def test_sigterm_to_nbconvert_leaves_nothing(convert, traces, tmp_path, when):
     process = convert(MARK + "time.sleep(500)")
     wait_until(lambda: traces.find("gcs_server"), 100)
@@ -88,6 +95,7 @@ def test_sigterm_to_nbconvert_leaves_nothing(convert, traces, tmp_path, when):
     process.communicate()
 
 
+@full
 def test_papermill_parameters_reach_the_magics_and_the_session(tmp_path, traces):
     cells = ["n = 2", "%number_of_workers {n}", "print(n, len(ray.nodes()))"]
     path = write_notebook(tmp_path / "given.ipynb", cells)

@@ -3,13 +3,12 @@
 Sessions run on the stand-in for Glue, which starts at once and records what it is asked for.
 """
 
-import contextlib
-import socket
-
 import pytest
 
-from tests.backends.glue.standin import ROLE, running_glue
+from tests.backends.glue.standin import running_glue
 from tests.support.notebook import Notebook
+
+pytestmark = pytest.mark.no_ray
 
 MODULES = "additional_python_modules"
 
@@ -126,25 +125,3 @@ def test_help_is_shown_as_markdown_and_text(notebook):
         "most Ray nodes"
         in notebook.run("%number_of_workers?").reply["payload"][0]["data"]["text/plain"]
     )
-
-
-def test_aws_settings_alone_start_a_local_session_and_never_call_aws(tmp_path):
-    with contextlib.closing(socket.create_server(("127.0.0.1", 0))) as aws:
-        url = f"http://127.0.0.1:{aws.getsockname()[1]}"
-        variables = {
-            "AWS_ENDPOINT_URL": url,
-            "AWS_ACCESS_KEY_ID": "a",
-            "AWS_SECRET_ACCESS_KEY": "s",
-        }
-        with Notebook(tmp_path, variables) as notebook:
-            notebook.run(f"%glue_version 4.0\n%worker_type G.1X\n%iam_role {ROLE}\n%connections db")
-            first = notebook.fail("%region eu-west-1\n%number_of_workers 1\n\nimport os\n1 / 0")
-            assert "on this machine" in first.text
-            assert "line 5" in first.traceback
-            (notice,) = (line for line in first.stderr.splitlines() if "no effect" in line)
-            assert "%iam_role, %glue_version, %worker_type, %connections" in notice
-            assert notebook.evaluate("os.environ['AWS_REGION']") == "eu-west-1"
-            notebook.run("%status\n%list_sessions\n%stop_session")
-        aws.setblocking(False)
-        with pytest.raises(BlockingIOError):
-            aws.accept()

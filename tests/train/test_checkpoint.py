@@ -11,6 +11,8 @@ import tf_keras
 from glue_ray_magics.train.checkpoint import Checkpoint
 from glue_ray_magics.train.errors import CheckpointError
 
+pytestmark = pytest.mark.no_ray
+
 X = np.ones((4, 2), "float32")
 
 

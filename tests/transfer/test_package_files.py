@@ -7,6 +7,8 @@ from glue_ray_magics.backends.jobs.source import source_archive
 from glue_ray_magics.link.errors import PackageError
 from glue_ray_magics.transfer.package_files import fetch_file, name_found_wheels, send_file
 
+pytestmark = pytest.mark.no_ray
+
 
 def carry(requirement, folder):
     parts = {}

@@ -13,6 +13,8 @@ from glue_ray_magics.link.errors import ClusterError, SettingError
 from tests.backends.glue.model_check import violations
 from tests.backends.glue.standin import ROLE, serving
 
+pytestmark = pytest.mark.no_ray
+
 
 def created(driver, glue, **values):
     for name, value in values.items():

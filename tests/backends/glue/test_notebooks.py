@@ -17,6 +17,8 @@ from tests.support.notebook import (
     write_notebook,
 )
 
+pytestmark = pytest.mark.no_ray
+
 DOCS = Path(__file__).parents[3] / "docs" / "glue.md"
 CLOSED = refuse("InvalidInputException", "Account not allowed to submit Glue Ray session")
 DENIED = refuse("AccessDeniedException")

@@ -16,6 +16,8 @@ from glue_ray_magics.link.errors import (
 from tests.backends.glue.driver import Driver, is_running_a_statement, wait_for
 from tests.backends.glue.standin import ROLE, accept_then, drop_reply, drop_request, refuse
 
+pytestmark = pytest.mark.no_ray
+
 DENY = refuse("AccessDeniedException")
 BREAK = refuse("InternalServiceException", status=500)
 

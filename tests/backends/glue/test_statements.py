@@ -17,6 +17,8 @@ from tests.backends.glue.standin import (
     refuse,
 )
 
+pytestmark = pytest.mark.no_ray
+
 THROTTLE = refuse("ThrottlingException")
 BREAK = refuse("InternalServiceException", status=500)
 FOREVER = "import time\nwhile True: time.sleep(0.01)"

@@ -16,6 +16,8 @@ from glue_ray_magics.link.errors import ClusterError, SettingError
 from tests.backends.jobs.cluster import free_port
 from tests.support.certificates import make_certificate
 
+pytestmark = pytest.mark.no_ray
+
 VERSION = json.dumps({"ray_version": "2.9.0"})
 
 

@@ -26,6 +26,8 @@ from tests.cluster.environment.index import Index, build_wheel
 from tests.support.certificates import make_certificate
 from tests.support.notebook import Notebook, wait_until
 
+pytestmark = pytest.mark.full
+
 COUNT_UNTIL_TOLD = """
 import itertools, os, time
 runs = globals().get("runs", 0) + 1
@@ -88,7 +90,6 @@ def test_a_session_holds_nodes_names_its_files_and_leaves_nothing_else(cluster, 
     cluster.assert_clean()
 
 
-@pytest.mark.full
 def test_every_line_arrives_once_through_fifty_cuts_and_a_silence(cluster, proxy, tmp_path):
     chance, flag = random.Random(50), tmp_path / "enough"
     with stopping_notebook(tmp_path, through(proxy.url, cluster)) as notebook:
@@ -118,7 +119,6 @@ def test_every_line_arrives_once_through_fifty_cuts_and_a_silence(cluster, proxy
     cluster.assert_clean()
 
 
-@pytest.mark.full
 def test_coming_back_after_a_killed_kernel_a_deadline_and_a_take_over(cluster, proxy, tmp_path):
     flag = tmp_path / "enough"
     with Notebook(tmp_path, cluster.variables) as first:
@@ -152,7 +152,6 @@ def test_coming_back_after_a_killed_kernel_a_deadline_and_a_take_over(cluster, p
     cluster.assert_clean()
 
 
-@pytest.mark.full
 def test_a_running_cell_is_never_idle_and_an_idle_session_ends_alone(cluster, tmp_path):
     done = tmp_path / "done"
     with Notebook(tmp_path, cluster.variables) as notebook:
@@ -166,7 +165,6 @@ def test_a_running_cell_is_never_idle_and_an_idle_session_ends_alone(cluster, tm
     assert "idle" in summary_of(cluster, wanted)["reason"]
 
 
-@pytest.mark.full
 @pytest.mark.skipif(not NGINX, reason="needs nginx")
 def test_behind_nginx(cluster, tmp_path):
     certificate = make_certificate(tmp_path)
@@ -206,7 +204,6 @@ def test_behind_nginx(cluster, tmp_path):
     cluster.assert_clean()
 
 
-@pytest.mark.full
 def test_a_job_that_is_killed_or_stopped_from_outside_is_explained_and_cleared(cluster, tmp_path):
     with Notebook(tmp_path, cluster.variables) as notebook:
         lost = notebook.fail("import os, time\nos.kill(os.getppid(), 9)\ntime.sleep(60)")
@@ -223,7 +220,6 @@ def test_a_job_that_is_killed_or_stopped_from_outside_is_explained_and_cleared(c
     cluster.assert_clean()
 
 
-@pytest.mark.full
 def test_a_start_that_fails_or_is_interrupted_leaves_nothing(cluster, tmp_path):
     with Notebook(tmp_path, cluster.variables) as notebook:
         count = len(cluster.jobs())
@@ -239,7 +235,6 @@ def test_a_start_that_fails_or_is_interrupted_leaves_nothing(cluster, tmp_path):
     cluster.assert_clean()
 
 
-@pytest.mark.full
 def test_shared_storage_gets_no_warning_and_both_ray_trains_are_watched(cluster, tmp_path):
     setup = """
 import importlib, types
@@ -259,7 +254,6 @@ def warning(path):
             assert "storage_warning" in notebook.evaluate(f"{fit}.__code__.co_filename")
 
 
-@pytest.mark.full
 def test_packages_reach_every_node_and_secrets_reach_no_log(cluster, tmp_path):
     """It adds a node to the cluster, so it comes late."""
     marker, typed, password = (secrets.token_hex(8) for _ in range(3))
@@ -309,7 +303,6 @@ def test_packages_reach_every_node_and_secrets_reach_no_log(cluster, tmp_path):
     assert not [text for text in texts if password in text or cluster.token in text]
 
 
-@pytest.mark.full
 def test_a_restarted_head_is_a_lost_session(cluster, tmp_path):
     """It ends the cluster, so it comes last."""
     with Notebook(tmp_path, cluster.variables) as notebook:

@@ -14,6 +14,8 @@ import pytest
 from glue_ray_magics.backends.jobs.source import source_archive
 from glue_ray_magics.cluster.nodes.node_folder import PREFIX, STEPS_NEEDED, NodeFolder
 
+pytestmark = pytest.mark.no_ray
+
 LOOK = """
 import json, os, sys
 import pytest

@@ -6,6 +6,8 @@ import signal
 import subprocess
 import time
 
+import pytest
+
 from tests.support.notebook import kernel_environment
 
 WAITS_FOR_A_FILE = """
@@ -63,6 +65,7 @@ def test_a_kept_session_outlives_notebooks_until_it_is_stopped(open_notebook, tr
     assert "has ended because it was stopped" in refusal["error"]["message"]
 
 
+@pytest.mark.no_ray
 def test_doctor_passes_here_and_names_a_cluster_that_is_not_there(traces):
     status, findings = glue_ray(traces, "doctor")
     assert (status, findings[0]["check"]) == (0, "Ray")
@@ -71,6 +74,7 @@ def test_doctor_passes_here_and_names_a_cluster_that_is_not_there(traces):
     assert "http://head:8265" in refusal["error"]["message"]
 
 
+@pytest.mark.in_memory
 def test_a_kept_cell_outlasts_a_shutdown_and_asks_its_question_again(open_notebook, traces):
     first = open_notebook()
     first.run("%session_id_prefix kept\n%keep_session\nresults = list(range(3))")

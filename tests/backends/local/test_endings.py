@@ -8,12 +8,12 @@ import pytest
 
 from tests.support.notebook import wait_until
 
-full = pytest.mark.full
-BUSY = (
+full, in_memory = pytest.mark.full, pytest.mark.in_memory
+STRAY = (
     "import os, subprocess, time\n"
     "stray = subprocess.Popen(['/bin/sleep', '600'], env={}, start_new_session=True)\n"
-    "ray.get(ray.remote(lambda: 1).remote())"
 )
+BUSY = STRAY + "ray.get(ray.remote(lambda: 1).remote())"
 # The child exits even if it is interrupted, or it would go on as a second kernel.
 FORK = """%%local
 import os, time
@@ -75,9 +75,10 @@ def test_start_up_can_be_interrupted(open_notebook, traces):
     traces.assert_gone()
 
 
+@in_memory
 def test_a_loss_between_cells_fails_the_next_and_the_one_after_starts_anew(open_notebook, traces):
     notebook = open_notebook()
-    notebook.run(BUSY)
+    notebook.run(STRAY)
     traces.reaper_and_agent()[1].kill()
     traces.assert_gone()
     lost = notebook.fail("print(1)")
@@ -101,6 +102,7 @@ def test_what_outlives_agent_and_notebook_is_swept_at_the_next_start(open_notebo
     wait_until(lambda: not os.path.exists(record["folder"]), 10)
 
 
+@in_memory
 def test_a_running_cell_is_never_idle(open_notebook, traces):
     notebook = open_notebook()
     notebook.run("%idle_timeout 0.03\nimport time; time.sleep(4)")
@@ -114,7 +116,7 @@ def test_the_timeout_ends_even_a_running_cell(open_notebook):
     assert "%timeout of 0.2 minutes" in result.evalue
 
 
-def test_only_an_interrupt_after_the_notice_restarts_a_stuck_kernel(open_notebook):
+def test_only_an_interrupt_after_the_notice_restarts_a_stuck_kernel(open_notebook, either_backend):
     notebook = open_notebook()
     notebook.run("kept = sum([1])")
     # A print goes through a thread of ipykernel's, which the sum may never let run.
@@ -130,7 +132,8 @@ def test_only_an_interrupt_after_the_notice_restarts_a_stuck_kernel(open_noteboo
     assert notebook.finish(cell).ename == "KeyboardInterrupt"
     assert "variables are gone" in cell.evalue
     assert notebook.fail("kept").ename == "NameError"
-    assert notebook.run("ray.get(ray.remote(lambda: 5).remote())").value == "5"
+    if either_backend == "local":
+        assert notebook.run("ray.get(ray.remote(lambda: 5).remote())").value == "5"
 
     # This one holds back even the kernel's news that it has begun.
     cell = notebook.start("sum(range(10**15))")
@@ -139,7 +142,7 @@ def test_only_an_interrupt_after_the_notice_restarts_a_stuck_kernel(open_noteboo
     notebook.wait_for(lambda: "stuck in native code" in cell.stderr)
 
 
-@full
+@in_memory
 def test_an_interrupted_stop_does_not_wedge_the_notebook(open_notebook, traces):
     notebook = open_notebook()
     notebook.run("import os")

@@ -1,15 +1,19 @@
 """A session among other things on the machine, and on awkward machines."""
 
+import contextlib
 import os
 import re
 import shutil
+import socket
 import subprocess
 import sys
 
 import psutil
 import pytest
 
+from tests.backends.glue.standin import ROLE
 from tests.support.notebook import (
+    Notebook,
     kernel_environment,
     wait_until,
     write_notebook,
@@ -35,6 +39,7 @@ def convert_after(setup, cells, tmp_path, variables, wrapper=""):
     )
 
 
+@pytest.mark.full
 def test_spaces_accents_and_a_long_tmpdir(open_notebook, tmp_path):
     folder = tmp_path / "mes données été"
     long_temporary = tmp_path / ("t" * max(1, 199 - len(str(tmp_path))))
@@ -153,3 +158,25 @@ def test_a_full_disk(tmp_path):
     assert outcome.returncode != 0
     assert "SessionStartError" in outcome.stderr
     assert "No space left on device" in outcome.stderr
+
+
+def test_aws_settings_alone_start_a_local_session_and_never_call_aws(tmp_path, either_backend):
+    with contextlib.closing(socket.create_server(("127.0.0.1", 0))) as aws:
+        url = f"http://127.0.0.1:{aws.getsockname()[1]}"
+        variables = {
+            "AWS_ENDPOINT_URL": url,
+            "AWS_ACCESS_KEY_ID": "a",
+            "AWS_SECRET_ACCESS_KEY": "s",
+        }
+        with Notebook(tmp_path, variables) as notebook:
+            notebook.run(f"%glue_version 4.0\n%worker_type G.1X\n%iam_role {ROLE}\n%connections db")
+            first = notebook.fail("%region eu-west-1\n%number_of_workers 1\n\nimport os\n1 / 0")
+            assert "on this machine" in first.text
+            assert "line 5" in first.traceback
+            (notice,) = (line for line in first.stderr.splitlines() if "no effect" in line)
+            assert "%iam_role, %glue_version, %worker_type, %connections" in notice
+            assert notebook.evaluate("os.environ['AWS_REGION']") == "eu-west-1"
+            notebook.run("%status\n%list_sessions\n%stop_session")
+        aws.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            aws.accept()

@@ -11,6 +11,7 @@ from tests.support.notebook import wait_until
 LIVE_NODES = "sum(node['Alive'] for node in ray.nodes())"
 
 
+@pytest.mark.full
 def test_a_session_with_room_to_grow(open_notebook, tmp_path):
     notebook = open_notebook(env={"FROM_THE_USER": "kept", "AWS_ACCESS_KEY_ID": "another identity"})
     notebook.run("%min_workers 1\n%number_of_workers 2\n%object_memory_worker 2\n%glue_version 4.0")
@@ -64,6 +65,7 @@ def test_a_session_with_room_to_grow(open_notebook, tmp_path):
         direct.open(f"{url}/api/jobs/", timeout=60)
 
 
+@pytest.mark.no_ray
 def test_a_floor_that_the_machine_cannot_hold_is_an_error(open_notebook):
     result = open_notebook().fail("%min_workers 5000\n%number_of_workers 5000\nprint(1)")
     assert result.ename == "SessionStartError"

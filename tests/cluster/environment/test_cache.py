@@ -16,6 +16,8 @@ from glue_ray_magics.cluster.environment import cache, installer
 from glue_ray_magics.link.errors import PackageError
 from tests.cluster.environment.conftest import added_by
 
+pytestmark = pytest.mark.no_ray
+
 
 def installers_of(machine):
     """Processes whose command line names this test's folder."""

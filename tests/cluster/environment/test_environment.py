@@ -12,6 +12,8 @@ from glue_ray_magics.link.errors import PackageError
 from tests.cluster.environment.conftest import RAY_NEEDS, added_by, contents
 from tests.cluster.environment.index import build_wheel
 
+pytestmark = pytest.mark.no_ray
+
 REPOSITORY = Path(glue_ray_magics.__file__).parent.parent
 OLD_PYTHON = REPOSITORY / ".venvs/ray24/bin/python"
 

@@ -9,6 +9,8 @@ from tests.cluster.environment.conftest import added_by, contents
 from tests.cluster.environment.index import Index, build_wheel
 from tests.support.certificates import make_certificate
 
+pytestmark = pytest.mark.no_ray
+
 PASSWORD = "hunter2-correct-horse"
 
 

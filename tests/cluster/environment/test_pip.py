@@ -5,6 +5,8 @@ import pytest
 
 from tests.cluster.environment.conftest import contents
 
+pytestmark = pytest.mark.no_ray
+
 SHELL = """
 from IPython.core.interactiveshell import InteractiveShell
 from glue_ray_magics.cluster import pip_magic

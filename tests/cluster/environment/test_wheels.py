@@ -8,6 +8,8 @@ from glue_ray_magics.settings.settings import Settings
 from tests.cluster.environment.conftest import added_by
 from tests.cluster.environment.index import build_wheel
 
+pytestmark = pytest.mark.no_ray
+
 
 @pytest.fixture
 def bucket(machine):

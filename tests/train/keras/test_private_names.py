@@ -16,6 +16,8 @@ from glue_ray_magics.keras_state import keras_private
 from glue_ray_magics.train.keras import tf_private
 from glue_ray_magics.train.keras.strategy import server
 
+pytestmark = pytest.mark.no_ray
+
 
 @pytest.fixture(scope="module")
 def models():
