@@ -67,6 +67,7 @@ class KernelHooks:
         )
 
     def read_input(self, prompt: str, password: bool) -> str:
+        # ipykernel sets this in `do_execute`, which a cell on the session never enters.
         self.kernel._allow_stdin = self.current_request()["content"].get("allow_stdin", False)
         return str(self.kernel.getpass(prompt) if password else self.kernel.raw_input(prompt))
 

@@ -42,6 +42,7 @@ class Relay:
         It keeps its id, so that widgets and late output find their cell.
         """
         header = {**plain_header(request["header"]), _SENDER: self._sender}
+        # It names a subshell of the notebook kernel, which the session kernel does not have.
         header.pop("subshell_id", None)
         buffers = [bytes(buffer) for buffer in request.get("buffers") or ()]
         metadata = {**(request.get("metadata") or {}), **metadata}
@@ -110,6 +111,7 @@ class Relay:
         try:
             return self._hooks.read_input(prompt, password)
         except EOFError:
+            # How Jupyter's protocol says that the input has ended.
             return "\x04"
         except NotImplementedError as error:
             raise NotSupportedError(

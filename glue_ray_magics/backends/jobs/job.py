@@ -57,6 +57,7 @@ class Job:
             {
                 "submission_id": self.id,
                 "entrypoint": (
+                    # `python -m` looks in its folder first, which could hide our source.
                     f"cd / && exec {python} -m glue_ray_magics.cluster.job "
                     + shlex.quote(self._session_id)
                 ),

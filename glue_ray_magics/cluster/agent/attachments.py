@@ -120,6 +120,7 @@ class Attachments:
             previous, self._connection = self._connection, connection
             takeover = client != self._client
             if takeover:
+                # If that notebook is away now, its reconnecting must not take the session back.
                 self._displaced.add(self._client)
                 self._client, self._received = client, 0
                 self._host.on_takeover()

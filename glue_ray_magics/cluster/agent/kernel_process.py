@@ -116,7 +116,9 @@ class KernelProcess:
 def _connect(channel: str, address: str) -> zmq.Socket[bytes]:
     context: zmq.Context[zmq.Socket[bytes]] = zmq.Context.instance()
     socket = context.socket(zmq.SUB if channel == "iopub" else zmq.DEALER)
+    # With a limit, ZeroMQ would drop a flood of output, or block the relay.
     socket.rcvhwm = socket.sndhwm = 0
+    # We connect before the kernel listens, and by default would retry only every 100 ms.
     socket.reconnect_ivl = 20
     if channel == "iopub":
         socket.subscribe(b"")

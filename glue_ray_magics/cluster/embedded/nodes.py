@@ -55,6 +55,7 @@ class Nodes:
             # The session kernel reads workers' logs itself.
             include_log_monitor=False,
             dashboard_agent_listen_port=0,
+            # Any free port: nodes on one machine would otherwise share Ray's fixed range.
             min_worker_port=0,
             max_worker_port=0,
             **role,

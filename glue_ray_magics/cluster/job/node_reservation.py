@@ -65,6 +65,7 @@ class NodeReservation:
         events, events_end = os.pipe()
         self._process = subprocess.Popen(
             [sys.executable, "-m", __name__, str(events_end)],
+            # With the job's config, older Ray would ignore the runtime_env of the orders.
             env={k: v for k, v in os.environ.items() if k != "RAY_JOB_CONFIG_JSON_ENV_VAR"},
             stdin=subprocess.PIPE,
             pass_fds=[events_end],

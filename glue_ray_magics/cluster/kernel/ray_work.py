@@ -52,6 +52,7 @@ class RayWork:
 
     def _on_use(self) -> None:
         if threading.current_thread() is threading.main_thread():
+            # Listed only now, so that a cell which leaves Ray alone does not pay for it.
             if self.last_use is None:
                 self._held_before = ray_private.held_object_ids()
             self.last_use = time.monotonic()

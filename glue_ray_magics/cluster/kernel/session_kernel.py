@@ -95,6 +95,7 @@ class SessionKernel(IPythonKernel):
         if count is not None:
             _align_history(shell, count)
         self._work.begin_cell()
+        # Or an earlier cell's error would be taken for this one's.
         shell.last_execution_result = None
         with self._output.cell(None if count is None else request["header"]), self._waits.cell():
             try:

@@ -39,6 +39,7 @@ def ask_nodes(
     import ray
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+    # Its worker must not wait for the packages: the task may be asking how far they are.
     task = ray.remote(num_cpus=0, runtime_env={"env_vars": {STEPS_NEEDED: "0"}})(function)
     asked = {}
     for node in nodes:

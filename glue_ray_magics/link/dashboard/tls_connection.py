@@ -42,6 +42,7 @@ class TlsConnection:
         self._tls = context.wrap_bio(
             self._incoming, self._outgoing, server_side=context.protocol == ssl.PROTOCOL_TLS_SERVER
         )
+        # OpenSSL's object is not safe for the sending and the receiving thread at once.
         self._using_tls = threading.Lock()
         self._sending = threading.Lock()
         self._plain = bytearray()

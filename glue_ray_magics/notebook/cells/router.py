@@ -165,6 +165,7 @@ class Router:
 
     def _run_there(self, session: Session, source: str, cell: _Cell, last: bool) -> Reply:
         request = self._hooks.current_request()
+        # The notebook kernel aborts the queued cells after an error. The session must not as well.
         content = {**request["content"], "code": source, "stop_on_error": False}
         if not last:
             content["user_expressions"] = {}
