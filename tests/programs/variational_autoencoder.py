@@ -55,5 +55,5 @@ decoder = keras.Sequential(
     [keras.Input((2,)), layers.Dense(12, activation="relu"), layers.Dense(20)]
 )
 model = Autoencoder(encoder, decoder)
-model.compile(optimizer=keras.optimizers.Adam(0.02))
-history = model.fit(pixels, batch_size=32, epochs=10, verbose=0)
+model.compile(optimizer=keras.optimizers.Adam(0.01))
+history = model.fit(pixels, batch_size=32, epochs=40, verbose=0)
