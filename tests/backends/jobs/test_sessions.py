@@ -238,7 +238,7 @@ def test_a_start_that_fails_or_is_interrupted_leaves_nothing(cluster, tmp_path):
 def test_shared_storage_gets_no_warning_and_both_ray_trains_are_watched(cluster, tmp_path):
     setup = """
 import importlib, types
-from glue_ray_magics.cluster.job import storage_warning
+from glue_ray_magics.cluster.kernel import storage_warning
 from ray.train import RunConfig
 from ray.train.data_parallel_trainer import DataParallelTrainer
 
