@@ -12,7 +12,7 @@ from glue_ray_magics.link.errors import SettingError
 if TYPE_CHECKING:
     from glue_ray_magics.train.driver.runner import Runner
 
-USAGE = "%%distributed [--workers N] [--cpus N] [--gpus N] [--no-scope] [--restart]"
+USAGE = "%%distributed [--workers N] [--cpus N] [--gpus N] [--no-check] [--no-scope] [--restart]"
 _LEAST = {"--workers": 1, "--cpus": 1, "--gpus": 0}
 
 
@@ -21,6 +21,7 @@ class Options:
     workers: int | None = None
     cpus: int | None = None
     gpus: int | None = None
+    no_check: bool = False
     no_scope: bool = False
     restart: bool = False
 
@@ -41,7 +42,7 @@ def parse_options(line: str) -> Options:
                     f"{word} needs a whole number of at least {_LEAST[word]}, not {text!r}."
                 )
             value = int(text)
-        elif word not in ("--no-scope", "--restart"):
+        elif word not in ("--no-check", "--no-scope", "--restart"):
             raise SettingError(f"%%distributed does not know {word!r}. Usage: {USAGE}")
         setattr(options, word[2:].replace("-", "_"), value)
     return options
@@ -53,9 +54,9 @@ class _Magic:
         self._runner: Runner | None = None
 
     def distributed(self, line: str, cell: str) -> Any:
-        """Run the cell on every worker, inside `strategy.scope()`.
+        """Run the cell on every worker, and share its training among them.
 
-        %%distributed [--workers N] [--cpus N] [--gpus N] [--no-scope] [--restart]
+        %%distributed [--workers N] [--cpus N] [--gpus N] [--no-check] [--no-scope] [--restart]
 
         `strategy`, `rank`, `world_size` and `shard(data)` are defined there. What the cell reads
         is sent from the session; what it assigns or trains comes back from rank 0.
@@ -72,7 +73,9 @@ class _Magic:
         source = "\n" * (1 + len(cell) - len(cell.lstrip("\n"))) + self._shell.transform_cell(cell)
         shape = Shape(options.workers, options.cpus, options.gpus)
         try:
-            return self._runner.run(source, shape, scope=not options.no_scope)
+            return self._runner.run(
+                source, shape, scope=not options.no_scope, checks=not options.no_check
+            )
         except KeyboardInterrupt:
             raise KeyboardInterrupt from None  # without the frames that were waiting
 

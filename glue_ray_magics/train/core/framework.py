@@ -62,6 +62,10 @@ class Member:
         """Asked by `shard`: how many parts of each batch this worker takes."""
         return 1
 
+    def looping(self) -> AbstractContextManager[object]:
+        """Entered on all ranks around a cell's own loop over `shard(...)`."""
+        return contextlib.nullcontext()
+
     def dividing(self, counts: list[int]) -> AbstractContextManager[object]:
         """Entered while a cell's own loop works on a batch, of which the parts have these rows."""
         return contextlib.nullcontext()

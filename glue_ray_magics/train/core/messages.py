@@ -30,6 +30,7 @@ class Wait(Enum):
     """What a rank is blocked on."""
 
     PEERS = "peers"  # certainly on other ranks
+    LEADER = "leader"  # on rank 0, which does what one process would, for however long
     STEP = "step"  # inside a framework's step, and so perhaps on other ranks
 
 
@@ -41,6 +42,7 @@ class Cell:
     source: str
     filename: str
     scope: bool
+    checks: bool  # whether steps are compared with one process's
     directory: str  # the session's working directory
     payloads: dict[str, Packed]  # the names that the workers lack or hold an older value of
     drop: list[str]  # the names that the session no longer has
@@ -107,6 +109,13 @@ class FitStarted:
 
 
 @dataclass
+class PanelNote:
+    """A line for the open panel, which is not worth a notice."""
+
+    text: str
+
+
+@dataclass
 class Snapshot:
     """A model as of the end of an epoch. After the first, only its variables are sent."""
 
@@ -162,7 +171,6 @@ class Finished:
     """A rank's last event in a cell."""
 
     assigned: set[str]
-    steps: int
     failure: Failure | None = None
 
 
@@ -179,6 +187,7 @@ Event = Union[
     Text,
     Display,
     Notice,
+    PanelNote,
     FitStarted,
     EpochEnded,
     FitEnded,

@@ -1,7 +1,7 @@
 """One worker's place in the group, as the code in a cell sees it.
 
-Ranks talk to each other through Ray, not through a framework's collectives, wherever speed allows:
-such a wait can be interrupted, and leaves the process usable.
+Ranks talk to each other through Ray, or through `Links` where speed matters, and not through a
+framework's collectives: such a wait can be interrupted, and leaves the process usable.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ import threading
 from collections.abc import Hashable, Iterator
 from typing import Any, Callable
 
-from glue_ray_magics.train.core.messages import Event, Progress, Question, Text
+from glue_ray_magics.train.core.messages import Event, Notice, Progress, Question, Text, Wait
 from glue_ray_magics.train.errors import TrainingError
 
 # Every wait wakes this often, since Python delivers an interrupt only between its own steps.
@@ -135,7 +135,10 @@ class Rank:
         self.gate = Gate()
         self.activity = "running"
         self.progress: Progress | None = None
-        self.waiting = False
+        self.waiting: Wait | None = None
+        # Inside a call such as `fit`, where rank 0 may run code that the others do not.
+        self.in_shared_call = False
+        self._said: set[str] = set()
         self.received = 0
         self.last_sent: list[Any] = []  # the calls that carry the latest exchange
         self._cell = number
@@ -156,30 +159,56 @@ class Rank:
         cell = self._cell
         return lambda to, key, value: self._peers[to]((cell, self.index, key), value)
 
-    def receive(self, sender: int, key: Hashable) -> Any:
-        self.waiting = True
+    @contextlib.contextmanager
+    def waiting_for(self, what: Wait) -> Iterator[None]:
+        self.waiting = what
         try:
-            return self.mailbox.take((self._cell, sender, key))
+            yield
         finally:
-            self.waiting = False
+            self.waiting = None
             self.received += 1
 
-    def exchange(self, purpose: str, value: Any = None) -> list[Any]:
-        """Every rank's `value`, in rank order. All ranks must call this, for the same purpose."""
+    def receive(self, sender: int, key: Hashable) -> Any:
+        with self.waiting_for(Wait.PEERS):
+            return self.mailbox.take((self._cell, sender, key))
+
+    def announce(self, purpose: str, value: Any) -> Hashable:
+        """This rank's half of an `exchange`, without the wait."""
         key, send = ("exchange", self.count("exchange")), self.sender()
         others = [other for other in range(self.size) if other != self.index]
         self.last_sent = [send(other, key, (purpose, value)) for other in others]
-        values = []
+        return key
+
+    def exchange(self, purpose: str, value: Any = None) -> list[Any]:
+        """Every rank's `value`, in rank order. All ranks must call this, for the same purpose."""
+        key, values = self.announce(purpose, value), []
         for other in range(self.size):
             theirs, item = (purpose, value) if other == self.index else self.receive(other, key)
-            if theirs != purpose:
-                raise TrainingError(
-                    f"The ranks are out of step: rank {self.index} is at {purpose} and rank "
-                    f"{other} at {theirs}. Call fit, evaluate and predict on every rank, in the "
-                    "same order."
-                )
+            self.check_in_step(purpose, other, theirs)
             values.append(item)
         return values
+
+    def check_in_step(self, purpose: str, other: int, theirs: str) -> None:
+        if theirs != purpose:
+            raise TrainingError(
+                f"The ranks are out of step: rank {self.index} is at {purpose} and rank {other} "
+                f"at {theirs}. Call fit, evaluate and predict on every rank, in the same order."
+            )
+
+    def say_once(self, text: str) -> None:
+        """A notice from rank 0, unless this cell has had it."""
+        if self.is_chief and text not in self._said:
+            self._said.add(text)
+            self.outbox.send(Notice(text))
+
+    @contextlib.contextmanager
+    def sharing_a_call(self, activity: str) -> Iterator[None]:
+        self.in_shared_call = True
+        try:
+            with self.doing(activity):
+                yield
+        finally:
+            self.in_shared_call, self.progress = False, None
 
     @contextlib.contextmanager
     def doing(self, activity: str) -> Iterator[None]:

@@ -11,6 +11,8 @@ import numpy as np
 
 from glue_ray_magics.train.errors import DataError
 
+NO_BATCH_AXIS = "The data has no batch axis. Give a pipeline a .batch(N) step."
+
 
 class SpecialArrays(ABC):
     """How to cut and join a framework's arrays that NumPy cannot hold, such as ragged ones."""
@@ -126,7 +128,7 @@ def _rows(array: Any) -> int:
     if kind := special_kind(array):
         return SPECIAL_ARRAYS[kind].rows(array)
     if not len(array.shape):
-        raise DataError("The data has no batch axis. Give a pipeline a .batch(N) step.")
+        raise DataError(NO_BATCH_AXIS)
     return int(array.shape[0])
 
 

@@ -19,7 +19,6 @@ from typing import Any, Callable
 
 import numpy as np
 
-from glue_ray_magics.train.core.messages import Notice
 from glue_ray_magics.train.core.rank import WAKE_SECONDS, Rank
 from glue_ray_magics.train.data import batches, sources
 from glue_ray_magics.train.errors import DataError
@@ -76,6 +75,13 @@ def widen(first: Any, second: Any) -> Any:
     return first if first == second else batches.each(merge, first, second)
 
 
+def endless(purpose: str) -> DataError:
+    return DataError(
+        f"The dataset repeats for ever, so {purpose} needs a number of steps "
+        "(steps_per_epoch, validation_steps or steps)."
+    )
+
+
 class Feed:
     """Every rank must make one at the same point, and take the same steps from it."""
 
@@ -118,10 +124,9 @@ class Feed:
         elif self.is_own:
             self._length = None
         if limit is None and getattr(source, "is_endless", False):
-            raise DataError(
-                f"The dataset repeats for ever, so {purpose} needs a number of steps "
-                "(steps_per_epoch, validation_steps or steps)."
-            )
+            raise endless(purpose)
+        self.has_limit = limit is not None
+        self.planned_steps = self.steps
 
     def _agree_on_rows(self, views: list[dict[str, Any]], purpose: str) -> None:
         self._rows = [view["length"] for view in views]
@@ -131,12 +136,10 @@ class Feed:
         for view in views:
             if view["length"]:
                 self._layout = widen(self._layout or view["layout"], view["layout"])
-        if self.is_own and self._rank.is_chief and purpose == "fit":
-            self._rank.outbox.send(
-                Notice(
-                    f"The ranks hold different rows ({', '.join(map(str, self._rows))}), so fit "
-                    "uses them all. If they should be the same, make the data in an ordinary cell."
-                )
+        if self.is_own and self._rank.is_chief and purpose in ("fit", "evaluate", "validation"):
+            self._rank.say_once(
+                f"The ranks hold different rows ({', '.join(map(str, self._rows))}), so {purpose} "
+                "uses them all. If they should be the same, make the data in an ordinary cell."
             )
 
     @property

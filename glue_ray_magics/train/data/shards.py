@@ -28,20 +28,29 @@ class Shard:
     shuffle: bool | None
 
     def __iter__(self) -> Iterator[Any]:
-        devices = max((member.devices() for member in self.members), default=1)
-        shuffle = bool(self.shuffle)
-        with Feed(
-            self.rank, self.source, self.batch_size, shuffle, "shard", devices=devices
-        ) as feed:
+        # A rank may have imported a library that another has not.
+        started = self.rank.exchange("shard", {type(member).__name__ for member in self.members})
+        members = [m for m in self.members if type(m).__name__ in set.intersection(*started)]
+        devices = max((member.devices() for member in members), default=1)
+        feed = Feed(
+            self.rank, self.source, self.batch_size, bool(self.shuffle), "shard", devices=devices
+        )
+        with feed, _all_of(member.looping() for member in members):
             for step in feed.epoch():
                 batch = batches.join(step.parts)
-                with contextlib.ExitStack() as stack:
-                    for member in self.members:
-                        stack.enter_context(member.dividing(step.counts))
+                with _all_of(member.dividing(step.counts) for member in members):
                     yield batch[0] if len(batch) == 1 else batch
 
     def __reduce__(self) -> Any:
         raise UnpicklableError("it belongs to the workers", is_routine=True)
+
+
+@contextlib.contextmanager
+def _all_of(contexts: Iterable[contextlib.AbstractContextManager[object]]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for context in contexts:
+            stack.enter_context(context)
+        yield
 
 
 def shard(

@@ -22,6 +22,7 @@ class Panel:
     epochs: list[Progress] = field(default_factory=list)
     current: Progress | None = None
     workers: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
     outcome: str | None = None  # None while it runs
 
     @property
@@ -73,7 +74,7 @@ class Panel:
             if len(self._series(name)) > 1
         ]
         workers = [f"rank {index}: {state}" for index, state in enumerate(self.workers)]
-        return "\n".join([self.line(), *curves, *workers])
+        return "\n".join([self.line(), *curves, *workers, *self.notes])
 
     def html(self) -> str:
         total = (self.fit.epochs - self.fit.first_epoch) * (self._steps or 0)
@@ -84,6 +85,7 @@ class Panel:
         workers = "".join(
             f"<div>rank {index}: {escape(state)}</div>" for index, state in enumerate(self.workers)
         )
+        workers += "".join(f"<div>{escape(note)}</div>" for note in self.notes)
         return (
             '<div style="max-width:820px;line-height:1.6">'
             f"<div><b>{escape(self.fit.model)}</b> &nbsp; {escape(' · '.join(self._headline()))}"

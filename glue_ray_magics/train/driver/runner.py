@@ -51,6 +51,7 @@ class Runner:
         shape: Shape,
         scope: bool = True,
         bring_back: set[str] | None = None,
+        checks: bool = True,
     ) -> Any:
         """Returns the value of the last expression on rank 0."""
         self._screen = Screen()
@@ -67,6 +68,7 @@ class Runner:
             source,
             filename,
             scope,
+            checks,
             os.getcwd(),
             shipment.payloads,
             shipment.drop,
@@ -80,7 +82,7 @@ class Runner:
             self._mirror.sent(shipment)
             supervisor.run(cell)
             supervisor.close("done")
-            return self._bring_back(group, supervisor, with_state=True)[0]
+            return self._bring_back(group, supervisor)[0]
         except BaseException as error:
             touched = set(shipment.usage.reads | cell_names.assigns)
             self._recover(group, supervisor, error, touched, cell_names)
@@ -145,12 +147,10 @@ class Runner:
             return self._start(shape)
         return self.group
 
-    def _bring_back(
-        self, group: Group, supervisor: Supervisor, with_state: bool
-    ) -> tuple[Any, set[str]]:
+    def _bring_back(self, group: Group, supervisor: Supervisor) -> tuple[Any, set[str]]:
         """The value of the last expression, and the names that came."""
         try:
-            returns: Returns = ray.get(group.call(0, Call.COLLECT, with_state))
+            returns: Returns = ray.get(group.call(0, Call.COLLECT))
         except ray.exceptions.RayActorError as error:
             raise group.death_of(0, error) from None
         assigned = [done.assigned for done in supervisor.finished.values()]
@@ -182,10 +182,8 @@ class Runner:
         try:
             is_sound = supervisor.stop()
             if 0 in supervisor.finished:
-                # A model in the middle of an epoch stays behind; its snapshot takes its place.
-                is_whole = all(fit.ended for fit in supervisor.fits)
-                saved = self._bring_back(group, supervisor, with_state=is_whole)[1]
-                has_models = is_whole
+                saved = self._bring_back(group, supervisor)[1]
+                has_models = not supervisor.has_deaths
         except (Exception, KeyboardInterrupt):  # A second interrupt means: do not wait.
             is_sound = False
         if not is_sound:

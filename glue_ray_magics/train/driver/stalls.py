@@ -56,6 +56,10 @@ class StallWatch:
         """A notice about a new stall, if there is one. Raises once it is hopeless."""
         running = [rank for rank in range(len(self.statuses)) if rank not in self._finished]
         waiting = [r for r in running if self.statuses[r].blocked and not self.is_silent(r, now)]
+        if 0 in running and not self.is_silent(0, now):
+            # Rank 0 may be in a callback, or run a whole fit alone, as one process would.
+            waiting = [r for r in waiting if self.statuses[r].blocked is not Wait.LEADER]
+            running = [r for r in running if self.statuses[r].blocked is not Wait.LEADER]
         late = [rank for rank in running if rank not in waiting]
         if not waiting:
             return self._check_stragglers(late, now)
@@ -70,12 +74,12 @@ class StallWatch:
             return None  # Perhaps just a long step on a GPU.
         else:
             text = self._where(waiting, now)
-        need_peers = all(self.statuses[rank].blocked is Wait.PEERS for rank in waiting)
+        need_peers = all(self.statuses[rank].blocked is not Wait.STEP for rank in waiting)
         is_certain = need_peers and self._finished and not late
         if is_certain and seconds > DEADLOCK_SECONDS:
             raise StallError(
-                f"{text}. That line needs all ranks: building a model, fit, evaluate, predict and "
-                "reading a metric must run on every rank, not under `if rank == ...`."
+                f"{text}. That line needs all ranks: fit, evaluate, predict and loops over "
+                "shard(...) must run on every rank, not under `if rank == ...`."
             )
         if seconds > self._timeout:
             raise StallError(

@@ -78,8 +78,8 @@ class Supervisor:
             return False
         if not self._all_finished():
             begun = self._group.ask_all(m.Call.HOLD, _STOP_SECONDS)
-            if begun is None or any(done.steps < max(begun) for done in self.finished.values()):
-                return False  # Some rank is inside a step that another will never join.
+            if begun is None:
+                return False
             self._group.ask_all(m.Call.STOP_AT, _STOP_SECONDS, max(begun))
             # An interrupt may have cost us a poll's answer; an extra poll does no harm.
             for rank in set(range(len(begun))) - set(self._polls.values()) - self.finished.keys():
@@ -88,6 +88,10 @@ class Supervisor:
         return self._all_finished() and all(
             self._group.ask_all(m.Call.IS_SOUND, _PROBE_SECONDS) or [0]
         )
+
+    @property
+    def has_deaths(self) -> bool:
+        return bool(self._deaths)
 
     def close(self, outcome: str) -> None:
         for output in self._output.values():
@@ -178,6 +182,9 @@ class Supervisor:
             self._screen.display(event.bundle)
         elif isinstance(event, m.Notice):
             self._screen.notice(event.text)
+        elif isinstance(event, m.PanelNote):
+            if self.fits and not self.fits[-1].ended:
+                self.fits[-1].panel.notes.append(event.text)
         elif isinstance(event, m.WriteFiles):
             session_files.write_files(event)
         elif isinstance(event, m.ReadFiles):

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 # The mode of a cell that gets a real MultiWorkerMirroredStrategy.
 STRATEGY = "strategy"
+_STRATEGY_WORDS = {"distribute", "compute_average_loss", "scale_regularization_loss", "TF_CONFIG"}
 
 
 class KerasFramework(Framework):
@@ -60,7 +61,8 @@ class KerasFramework(Framework):
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 
     def mode_for(self, usage: Usage) -> str | None:
-        return STRATEGY if importlib.util.find_spec("tensorflow") else None
+        wanted = "strategy" in usage.reads or usage.words & _STRATEGY_WORDS
+        return STRATEGY if wanted and importlib.util.find_spec("tensorflow") else None
 
 
 class _Reducer(Reducer):

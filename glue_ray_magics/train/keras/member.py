@@ -10,13 +10,19 @@ from contextlib import AbstractContextManager
 from types import ModuleType
 from typing import Any
 
+import tensorflow as tf
+
 from glue_ray_magics.keras_state import keras_mix
 from glue_ray_magics.train.core.framework import Member
 from glue_ray_magics.train.core.messages import Cell, Wait
+from glue_ray_magics.train.data import batches
 from glue_ray_magics.train.data.sources import Convert, Source
 from glue_ray_magics.train.keras import inputs, tf_private
+from glue_ray_magics.train.keras.divided import gradients, noise, normalisation
+from glue_ray_magics.train.keras.divided.division import Division
 from glue_ray_magics.train.keras.framework import STRATEGY, KerasFramework
 from glue_ray_magics.train.keras.keras_patch import Patcher
+from glue_ray_magics.train.keras.own_loops import OwnLoops
 from glue_ray_magics.train.keras.strategy.server import Server
 from glue_ray_magics.train.worker.host import Host
 
@@ -30,26 +36,65 @@ class KerasMember(Member):
         for name in ("tensorflow", "absl"):
             logging.getLogger(name).setLevel(logging.ERROR)
         self._server = Server(host)
-        self._patcher = Patcher(host, self._server)
+        self._division = Division(host)
+        self._loops = OwnLoops(host, self._division)
+        self._patcher = Patcher(host, self._server, self._division, self._loops)
         self._has_strategy = False
+        self._scope = contextlib.ExitStack()
+        self._is_in_scope = False
+
+    def _patch_tensorflow(self) -> None:
+        batches.SPECIAL_ARRAYS.update(inputs.SPECIAL_ARRAYS)
+        tf_private.let_mirrored_variables_be_numbers()
+        tf.saved_model.save = self._patcher.saver(tf.saved_model.save)
+        gradients.install(self._division, self._loops.gradient_factor)
+        noise.install(self._division)
+        normalisation.install_fused(self._division)
+        reset = tf.compat.v1.reset_default_graph
+
+        def reset_default_graph() -> None:
+            # Keras's `clear_session` calls this, and the graph holds the scope that the cell is in.
+            self._scope.close()
+            reset()
+            self._enter_scope()
+
+        tf.compat.v1.reset_default_graph = reset_default_graph
+
+    def _enter_scope(self) -> None:
+        if self._is_in_scope:
+            self._scope.enter_context(self._server.strategy.scope())
 
     def imported(self, module: ModuleType) -> None:
-        self._patcher.patch(module)
+        if module is tf:
+            self._patch_tensorflow()
+        else:
+            self._patcher.patch(module)
         # A full collection over TensorFlow's modules would hold up every rank for 0.4 seconds.
         gc.freeze()
 
     def receiving(self, cell: Cell) -> AbstractContextManager[object]:
         if cell.modes.get(KerasFramework.name) != STRATEGY:
             return contextlib.nullcontext()
+        if self._server.strategy is None:
+            self._division.forget_span()
         scope: AbstractContextManager[object] = self._server.start().scope()
         return scope
 
     @contextlib.contextmanager
     def running(self, cell: Cell) -> Iterator[None]:
         self._has_strategy = cell.modes.get(KerasFramework.name) == STRATEGY
-        in_scope = self._has_strategy and cell.scope
-        with self._server.strategy.scope() if in_scope else contextlib.nullcontext():
+        self._is_in_scope = self._has_strategy and cell.scope
+        self._loops.cell = None if self._has_strategy else cell
+        # A loop that an earlier cell left half done must not divide this one's work.
+        with self._scope, self._division.of(None), self._division.running(None):
+            self._enter_scope()
             yield
+
+    def looping(self) -> AbstractContextManager[object]:
+        return self._loops.looping()
+
+    def dividing(self, counts: list[int]) -> AbstractContextManager[object]:
+        return self._loops.dividing(counts)
 
     def names(self) -> dict[str, Any]:
         return {"strategy": self._server.strategy}

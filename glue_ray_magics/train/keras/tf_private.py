@@ -10,8 +10,22 @@ import functools
 import importlib
 import sys
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Callable, TypeVar
 
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# What Keras hangs on a layer's output, for the loss to find.
+ATTACHED = ("_keras_mask", "_keras_logits")
+# The argument by which `evaluate` knows that `fit` is calling it.
+VALIDATING = "_use_cached_eval_dataset"
+# The method that moves a `tf.random.Generator` past the numbers of one draw.
+GENERATOR_ADVANCE = "_prepare_key_counter"
+DRAWS = {
+    "random_uniform": "stateless_random_uniform_v2",
+    "random_uniform_int": "stateless_random_uniform_int_v2",
+    "random_standard_normal": "stateless_random_normal_v2",
+    "truncated_normal": "stateless_truncated_normal_v2",
+}
 _local_readers = 0
 
 
@@ -22,15 +36,118 @@ def module_name(module: Any) -> str:
     return str(module.__name__)
 
 
-def is_sharded_by_hand(dataset: Any) -> bool:
-    """Whether `Dataset.shard` is among the steps of a pipeline."""
-    pending = [dataset]
+def shards_of(dataset: Any) -> list[tuple[int, int]]:
+    """The arguments of each `Dataset.shard` among the steps of a pipeline."""
+    found, pending = [], [dataset]
     while pending:
         step = pending.pop()
         if type(step).__name__.lstrip("_") == "ShardDataset":
-            return True
+            found.append((int(step._num_shards), int(step._index)))
         pending += step._inputs()
-    return False
+    return found
+
+
+def _module(name: str) -> Any:
+    return importlib.import_module(f"tensorflow.python.{name}")
+
+
+def source_of(keras: Any) -> str:
+    """The package that holds this Keras's private modules."""
+    inner = f"{keras.__name__}.src"
+    return inner if inner in sys.modules else str(keras.__name__)
+
+
+def is_keras_3(keras: Any) -> bool:
+    return not keras.__version__.startswith("2.")
+
+
+def as_written(function: Function) -> Function:
+    """Keeps AutoGraph from rewriting a function of ours, but not from rewriting what it calls."""
+    vars(function)["autograph_info__"] = None
+    return function
+
+
+def autographed(function: Any) -> Any:
+    """A user's function as `tf.function` would run it, with `if` and `for` on tensors."""
+    if _module("eager.context").executing_eagerly():
+        return function
+    context = _module("autograph.core.ag_ctx").control_status_ctx()
+    return _module("autograph.impl.api").tf_convert(function, context, convert_by_default=True)
+
+
+@contextlib.contextmanager
+def python_call_replaced(operation: Any, results: list[Any]) -> Iterator[None]:
+    """Inside this, a graph's `py_function` or `numpy_function` only returns `results`."""
+    functions = _module("ops.script_ops")._py_funcs._funcs
+    token = operation.get_attr("token").decode()
+    stock = functions[token]
+
+    def stand_in(*_: Any) -> Any:
+        return results if len(results) > 1 else next(iter(results), None)
+
+    if operation.type == "EagerPyFunc":
+        inner, stock._func = stock._func, stand_in
+    else:
+        functions[token] = stand_in
+    try:
+        yield
+    finally:
+        functions[token] = stock
+        if operation.type == "EagerPyFunc":
+            stock._func = inner
+
+
+def stateless_draws() -> list[tuple[Any, str]]:
+    """The operations under all random numbers that are drawn from a seed or a `Generator`."""
+    return [(_module("ops.gen_stateless_random_ops_v2"), name) for name in DRAWS.values()]
+
+
+def stateful_draws() -> list[tuple[Any, str, Any]]:
+    """The operations that keep their own state, each with the one that takes it as an input."""
+    stateless = _module("ops.gen_stateless_random_ops_v2")
+    module = _module("ops.gen_random_ops")
+    return [(module, name, getattr(stateless, other)) for name, other in DRAWS.items()]
+
+
+def seed_generators() -> list[Any]:
+    """The `random.Random` objects that give this thread's seeded operations and layers a seed."""
+    found = [getattr(_module("eager.context").context(), "_rng", None)]
+    for name in ("tf_keras.src.backend", "keras.backend"):
+        holder = vars(sys.modules[name]).get("_SEED_GENERATOR") if name in sys.modules else None
+        found.append(getattr(holder, "generator", None))
+    return [generator for generator in found if generator is not None]
+
+
+def mask_weigher(keras: Any) -> tuple[Any, str]:
+    """The function that turns a mask into a loss's weights, as its module and its name."""
+    if is_keras_3(keras):
+        return sys.modules["keras.src.losses.loss"], "apply_mask"
+    return sys.modules[f"{source_of(keras)}.utils.losses_utils"], "apply_valid_mask"
+
+
+def moments_method(keras: Any) -> tuple[type, str]:
+    """Where batch normalisation takes its statistics, as a class and a name."""
+    classes = keras.layers.BatchNormalization.__mro__
+    return next(cls for cls in classes if "_moments" in vars(cls)), "_moments"
+
+
+def wrapped_function(metric: Any) -> Any:
+    """The function whose mean a metric keeps, if it is of that kind."""
+    return vars(metric).get("_fn")
+
+
+def compiled_metrics(model: Any) -> list[Any]:
+    """As they were given to `compile`."""
+    import tensorflow as tf
+
+    container = vars(model).get("_compile_metrics") or vars(model).get("compiled_metrics")
+    given = container and [container._user_metrics, container._user_weighted_metrics]
+    return list(tf.nest.flatten(given))
+
+
+def steps_per_execution(model: Any) -> int:
+    count = vars(model).get("steps_per_execution", vars(model).get("_steps_per_execution"))
+    return 1 if count is None else int(count)
 
 
 @contextlib.contextmanager

@@ -24,6 +24,7 @@ import ray
 import glue_ray_magics
 from glue_ray_magics.link.errors import GlueRayError
 from glue_ray_magics.train.core.framework import Framework
+from glue_ray_magics.train.core.links import Links
 from glue_ray_magics.train.core.messages import (
     Cell,
     Event,
@@ -37,7 +38,7 @@ from glue_ray_magics.train.core.places import Place
 from glue_ray_magics.train.core.rank import WAKE_SECONDS, Rank
 from glue_ray_magics.train.data.shards import shard
 from glue_ray_magics.train.errors import TrainingError
-from glue_ray_magics.train.worker import capture
+from glue_ray_magics.train.worker import capture, failures
 from glue_ray_magics.train.worker.files import SessionFiles
 from glue_ray_magics.train.worker.host import Host
 from glue_ray_magics.train.worker.members import Members
@@ -74,7 +75,8 @@ class Worker:
         self._files = SessionFiles(self._rank)
         for framework in frameworks:
             framework.prepare_process(threads=int(os.environ["OMP_NUM_THREADS"]))
-        host = Host(self._rank, self._place, self._workspace, self._files)
+        self._links = Links(self._rank, self._place.node.host)
+        host = Host(self._rank, self._links, self._place, self._workspace, self._files)
         self._members: Members = self._submit(lambda: Members(host, frameworks)).result()
 
     def deliver(self, key: Hashable, value: Any) -> None:
@@ -87,8 +89,8 @@ class Worker:
     def poll(self, answers: dict[int, Any]) -> tuple[list[Event], Status]:
         return self._rank.outbox.poll(answers, POLL_SECONDS), self._status()
 
-    def collect(self, with_state: bool) -> Returns:
-        returns: Returns = self._submit(lambda: self._workspace.collect(with_state)).result()
+    def collect(self) -> Returns:
+        returns: Returns = self._submit(self._workspace.collect).result()
         return returns
 
     def hold(self) -> int:
@@ -105,6 +107,7 @@ class Worker:
 
     def is_sound(self) -> bool:
         """Whether the frameworks still work after a failure. It may hang if they do not."""
+        self._submit(self._links.close).result()
         return bool(self._submit(lambda: all(m.is_usable() for m in self._members)).result())
 
     def _submit(self, job: Callable[[], Any]) -> Future[Any]:
@@ -143,10 +146,11 @@ class Worker:
             finally:
                 self._refuse_interrupts()
         except BaseException as error:
+            self._links.close()
             failure = _describe(error, self._members)
         self._files.clear()
         self._rank.activity = "failed" if failure else "finished"
-        self._rank.outbox.send(Finished(self._workspace.assigned(), self._rank.gate.begun, failure))
+        self._rank.outbox.send(Finished(self._workspace.assigned(), failure))
 
     def _execute(self, cell: Cell) -> None:
         rank, workspace = self._rank, self._workspace
@@ -186,8 +190,7 @@ class Worker:
         blocked = next(filter(None, (member.wait_in(files) for member in self._members)), None)
         if self._is_busy() or (blocked is Wait.STEP and elsewhere):
             blocked = None
-        if rank.waiting:
-            blocked = Wait.PEERS
+        blocked = rank.waiting or blocked
         line = elsewhere[0] if elsewhere and not blocked else _user_line(own)
         return Status(rank.gate.begun + rank.received, rank.activity, blocked, line, rank.progress)
 
@@ -218,7 +221,8 @@ def _describe(error: BaseException, members: Members) -> Failure:
     # The summary's text, since `str(error)` runs the user's code and may raise in turn.
     kind, message = type(error).__name__, str(summary).strip()
     message = "\n".join([message, *filter(None, (member.hint(error) for member in members))])
-    is_echo = isinstance(error, KeyboardInterrupt) or any(m.is_echo(error) for m in members)
+    is_echo = isinstance(error, KeyboardInterrupt) or failures.is_echo(error)
+    is_echo = is_echo or any(member.is_echo(error) for member in members)
     return Failure(
         kind, message, "".join(summary.format()), is_echo, isinstance(error, GlueRayError)
     )

@@ -66,6 +66,14 @@ class SessionFiles:
     def __init__(self, rank: Rank) -> None:
         self._rank = rank
         self._stages: list[Stage] = []
+        self._local: list[Path] = []
+
+    def keep_on_this_node(self, folder: str) -> None:
+        """For the rest of the cell: a folder that its owner also lists and deletes by itself."""
+        self._local.append(Path(folder).absolute())
+
+    def _is_direct(self, path: str) -> bool:
+        return is_url(path) or any(map(Path(path).absolute().is_relative_to, self._local))
 
     def stage(self, path: str) -> Stage:
         self._stages.append(Stage(self._rank, tempfile.mkdtemp(prefix="glue-ray-"), path))
@@ -75,14 +83,14 @@ class SessionFiles:
         """Rank 0 writes, and any other rank that calls this waits until it has."""
         rank = self._rank
         # During a fit it is a callback that saves, perhaps one that only rank 0 has.
-        alone = rank.progress is not None
+        alone = rank.in_shared_call or rank.progress is not None
         key = None if alone else ("saved", rank.count("saved"))
         if not rank.is_chief:
             if not alone:
                 rank.receive(0, key)
             return
         with rank.doing("saving"):
-            if is_url(path):
+            if self._is_direct(path):
                 write(path)
             else:
                 stage = self.stage(path)
@@ -94,11 +102,12 @@ class SessionFiles:
 
     def local_copy(self, path: str) -> str:
         """Where this rank can read `path`: a copy of the session's, or failing that its own."""
-        if is_url(path):
+        if self._is_direct(path):
             return path
         stage = self.stage(path)
         return stage.path if stage.fetch() else path
 
     def clear(self) -> None:
+        self._local.clear()
         while self._stages:
             self._stages.pop().discard()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from glue_ray_magics.train.core.links import Links
 from glue_ray_magics.train.core.places import Place
 from glue_ray_magics.train.core.rank import Rank
 from glue_ray_magics.train.worker.files import SessionFiles
@@ -15,6 +16,7 @@ class Host:
     """Made by the worker as it joins the group, and given to `Framework.join`."""
 
     rank: Rank
+    links: Links
     place: Place
     workspace: Workspace
     files: SessionFiles

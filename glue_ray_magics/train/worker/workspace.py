@@ -111,8 +111,8 @@ class Workspace:
     def is_new(self, value: Any) -> bool:
         return any(self.namespace[name] is value for name in self.assigned())
 
-    def collect(self, with_state: bool) -> Returns:
-        """What the cell assigned or changed; without `with_state`, no model or variable."""
+    def collect(self) -> Returns:
+        """What the cell assigned or changed."""
         cell, assigned, returns = self._cell, self.assigned(), Returns()
         returns.deleted = sorted(self._before.keys() - self.namespace.keys() - self.packer.reserved)
         candidates = self._wanted(assigned | cell.usage.reads)
@@ -128,7 +128,7 @@ class Workspace:
                 continue
             self._fingerprints[name] = packed.fingerprint()
             changed = name in assigned or self._fingerprints[name] != before
-            if changed and (with_state or not packed.stateful):
+            if changed:
                 returns.payloads[name] = packed
         if self._result is not None:
             try:

@@ -1,4 +1,4 @@
-"""`fit`, `evaluate` and `predict` for a model that the ranks share.
+"""`fit`, `evaluate` and `predict` for a model in a strategy's scope.
 
 These drive the model's own `train_step`, `test_step` and `predict_step` and the user's callbacks.
 One loop serves Keras 2 and Keras 3, whose own loops lose rows or fail on several workers.
@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import math
 import random
 import time
 from typing import Any
@@ -17,12 +16,13 @@ import numpy as np
 import tensorflow as tf
 
 from glue_ray_magics.train.core.messages import FitStarted, Progress
-from glue_ray_magics.train.data import batches, sources
-from glue_ray_magics.train.data.feed import Feed, Step, layout_of
+from glue_ray_magics.train.data import batches
+from glue_ray_magics.train.data.feed import Feed
 from glue_ray_magics.train.data.shards import Shard
 from glue_ray_magics.train.errors import DataError
 from glue_ray_magics.train.keras import inputs, tf_private
-from glue_ray_magics.train.keras.strategy import statistics, steps
+from glue_ray_magics.train.keras.callbacks import checked
+from glue_ray_magics.train.keras.strategy import differences, statistics, steps
 from glue_ray_magics.train.keras.strategy.callbacks import Callbacks
 from glue_ray_magics.train.keras.strategy.server import Server
 from glue_ray_magics.train.worker.fit_report import FitReport
@@ -38,7 +38,6 @@ class Loops:
     def __init__(self, host: Host, server: Server, keras: Any) -> None:
         self._host = host
         self._rank = host.rank
-        self._files = host.files
         self._server = server
         self._keras = keras
 
@@ -73,7 +72,7 @@ class Loops:
             test_x, test_y, test_weight = [*parts, None, None][:3]
             held_out = self._shard(test_x, test_y, test_weight, validation_batch_size)
         elif validation_split:
-            data, held_out = self._split(data, validation_split, validation_batch_size)
+            data, held_out = inputs.split(data, validation_split, validation_batch_size)
         shuffle = bool(shuffle) if data.shuffle is None else data.shuffle
         # Drawn from `random`, so that `keras.utils.set_random_seed` fixes the order of the rows.
         seed = random.getrandbits(63)
@@ -116,7 +115,7 @@ class Loops:
                         tester = self._stepper(model, "test", held_out)
                         results = self._test(model, tester, test_feed, hooks)
                     logs.update({f"val_{name}": value for name, value in results.items()})
-                report.epoch_ended(dataclasses.replace(progress, logs=_numbers(logs)))
+                report.epoch_ended(dataclasses.replace(progress, logs=inputs.numbers(logs)))
                 # No rank goes on, and perhaps fails, until the session has this epoch's model.
                 with statistics.totals(rank, model, "the end of an epoch"):
                     hooks.on_epoch_end(epoch, logs)
@@ -147,7 +146,7 @@ class Loops:
         rank.progress = Progress(epoch, 0, 0, 0.0, {})
         for step in feed.epoch():
             hooks.on_train_batch_begin(taken)
-            outputs = stepper.run(_with_class_weights(step, class_weight))[0]
+            outputs = stepper.run(inputs.with_class_weights(step, class_weight))[0]
             samples, taken, rows = samples + sum(step.counts), taken + 1, step.counts
             if listeners.watch_batches:
                 hooks.on_train_batch_end(taken - 1, self._results(model, outputs, rows))
@@ -157,7 +156,9 @@ class Loops:
             else:
                 hooks.on_train_batch_end(taken - 1, outputs if listeners.any_given else None)
             if (now := time.monotonic()) - shown > _PROGRESS_SECONDS:
-                rank.progress = Progress(epoch, taken, samples, now - started, _numbers(outputs))
+                rank.progress = Progress(
+                    epoch, taken, samples, now - started, inputs.numbers(outputs)
+                )
                 shown = now
         if outputs is None:
             raise DataError(
@@ -187,7 +188,9 @@ class Loops:
             with feed, self._callbacks(model, callbacks, verbose, 1, feed.steps) as listeners:
                 logs = self._test(model, self._stepper(model, "test", data), feed, listeners.hooks)
         if verbose != 0:
-            print(" - ".join(f"{name}: {value:.4f}" for name, value in _numbers(logs).items()))
+            print(
+                " - ".join(f"{name}: {value:.4f}" for name, value in inputs.numbers(logs).items())
+            )
         return logs if return_dict else _listed(logs)
 
     def _test(self, model: Any, stepper: steps.Stepper, feed: Feed, hooks: Any) -> dict[str, Any]:
@@ -235,7 +238,13 @@ class Loops:
         ordered = [part for step in zip(*views) for parts in step for part in parts]
         return tf.nest.pack_sequence_as(structure, list(batches.join(ordered)))
 
-    def on_batch(
+    def train_on_batch(self, *args: Any, **kwargs: Any) -> Any:
+        return self._on_batch("train", *args, **kwargs)
+
+    def test_on_batch(self, *args: Any, **kwargs: Any) -> Any:
+        return self._on_batch("test", *args, **kwargs)
+
+    def _on_batch(
         self,
         kind: str,
         model: Any,
@@ -246,7 +255,6 @@ class Loops:
         reset_metrics: bool | None = None,
         return_dict: bool = False,
     ) -> Any:
-        """`train_on_batch` and `test_on_batch`."""
         purpose = f"{kind}_on_batch"
         tf_private.check_compiled(model, purpose)
         data = self._shard(x, y, sample_weight, None)
@@ -261,7 +269,9 @@ class Loops:
                 step = next(feed.epoch(), None)
             if step is None:
                 raise DataError(_NO_ROWS.format(kind))
-            outputs = self._stepper(model, kind, data).run(_with_class_weights(step, class_weight))
+            outputs = self._stepper(model, kind, data).run(
+                inputs.with_class_weights(step, class_weight)
+            )
             logs = self._results(model, outputs[0], step.counts)
         return logs if return_dict else _listed(logs)
 
@@ -273,86 +283,42 @@ class Loops:
             for metric in model.metrics:
                 result = metric.result()
                 metrics.update(result if isinstance(result, dict) else {metric.name: result})
-        logs = {name: _plain(metrics[name]) for name in metrics if name in outputs}
-        others = {name: _plain(value) for name, value in outputs.items() if name not in metrics}
+        logs = {name: inputs.plain(metrics[name]) for name in metrics if name in outputs}
+        others = {
+            name: inputs.plain(value) for name, value in outputs.items() if name not in metrics
+        }
         if others:
             views = rank.exchange("the logs", others)
             weights = np.array(rows[:: len(rows) // rank.size])
             for name in others:
                 values = [view[name] for view, weight in zip(views, weights) if weight]
-                logs[name] = _plain(np.average(values, 0, weights[weights > 0]))
+                logs[name] = inputs.plain(np.average(values, 0, weights[weights > 0]))
         return logs
 
     def _feed(self, *args: Any) -> Feed:
         return Feed(self._rank, *args, devices=self._server.devices)  # type: ignore[misc]
 
     def _shard(self, x: Any, y: Any, sample_weight: Any, batch_size: int | None) -> Shard:
-        if not isinstance(x, Shard):
-            source = inputs.source_of(x, y, sample_weight, self._server.strategy)
-            return Shard(self._rank, (), source, batch_size, None)
-        if y is not None or sample_weight is not None:
-            raise DataError("shard(...) yields its own labels and weights; pass only x.")
-        if None not in (batch_size, x.batch_size) and batch_size != x.batch_size:
-            raise DataError(f"batch_size is {x.batch_size} in shard(...) but {batch_size} here.")
-        return Shard(self._rank, (), x.source, x.batch_size or batch_size, x.shuffle)
-
-    def _split(self, data: Shard, fraction: float, batch_size: int | None) -> tuple[Shard, Shard]:
-        if not isinstance(data.source, sources.Arrays):
-            raise DataError("validation_split needs arrays or a DataFrame. Pass validation_data.")
-        edge = math.floor(data.source.rows * (1 - fraction))
-        if data.source.rows and not 0 < edge < data.source.rows:
-            raise DataError(f"validation_split={fraction} cannot split {data.source.rows} rows.")
-        head, tail = batches.cut(data.source.batch, [edge, data.source.rows - edge])
-        return (
-            Shard(self._rank, (), sources.Arrays(head), data.batch_size, data.shuffle),
-            Shard(self._rank, (), sources.Arrays(tail), batch_size, None),
-        )
+        return inputs.shard_of(self._rank, x, y, sample_weight, batch_size, self._server.strategy)
 
     def _stepper(self, model: Any, kind: str, data: Shard) -> steps.Stepper:
         is_pipeline = isinstance(data.source, (inputs.Pipeline, inputs.DistributedPipeline))
         floatx = None if is_pipeline else self._keras.backend.floatx()
-        return steps.Stepper(self._rank, self._server, model, kind, floatx)
+        return steps.Stepper(self._host, self._server, model, kind, floatx)
 
     def _callbacks(
         self, model: Any, given: Any, verbose: Any, epochs: int, steps: int | None
     ) -> Callbacks:
+        if text := differences.notice(model, checked(given, self._keras)):
+            self._rank.say_once(text)
         params = {"verbose": 1 if verbose == "auto" else verbose, "epochs": epochs, "steps": steps}
-        return Callbacks(self._rank, self._files, self._keras, model, given, **params)
+        return Callbacks(self._host, self._keras, model, given, **params)
 
 
 def _is_due(epoch: int, frequency: Any) -> bool:
     return (epoch + 1) % frequency == 0 if isinstance(frequency, int) else epoch + 1 in frequency
 
 
-def _plain(value: Any) -> Any:
-    array = np.asarray(value)
-    return array if array.ndim else array.item()
-
-
-def _numbers(logs: dict[str, Any]) -> dict[str, float]:
-    plain = {name: _plain(value) for name, value in logs.items()}
-    return {name: value for name, value in plain.items() if isinstance(value, (int, float))}
-
-
 def _listed(logs: dict[str, Any]) -> Any:
     values = [logs[name] for name in sorted(logs, key=lambda name: name != "loss")]
     return values[0] if len(values) == 1 else values
-
-
-def _with_class_weights(step: Step, class_weight: dict[int, float] | None) -> Step:
-    if class_weight is None:
-        return step
-
-    def weigh(part: Any) -> Any:
-        if len(part) < 2 or not isinstance(part[1], np.ndarray):
-            raise DataError("class_weight needs labels, for a model with one output.")
-        x, y, *given = part
-        is_one_hot = y.ndim > 1 and y.shape[-1] > 1
-        classes = y.argmax(-1) if is_one_hot else np.round(y[..., 0] if y.ndim > 1 else y)
-        weights = np.ones(classes.shape, np.float32)
-        for label, weight in class_weight.items():
-            weights[classes == label] = weight
-        return x, y, weights * given[0].astype(np.float32) if given else weights
-
-    parts = list(map(weigh, step.parts))
-    return Step(parts, step.counts, (*step.layout[:2], layout_of(parts[0][2])))

@@ -9,7 +9,6 @@ from typing import Any
 import tensorflow as tf
 
 from glue_ray_magics.train.core.messages import Notice
-from glue_ray_magics.train.core.shared_sum import SharedSum
 from glue_ray_magics.train.keras import tf_private
 from glue_ray_magics.train.keras.strategy import ports
 from glue_ray_magics.train.worker.host import Host
@@ -27,8 +26,7 @@ class Server:
         self._rank = host.rank
         self._place = host.place
         self.strategy: Any = None
-        # Sums an array across the ranks, if they share a machine and so have a quicker way.
-        self.shared_sum: SharedSum | None = None
+        self.has_gpus = bool(host.place.gpus)
 
     @property
     def devices(self) -> int:
@@ -48,14 +46,15 @@ class Server:
         )
         with tf_private.late_collectives():
             self.strategy = tf.distribute.MultiWorkerMirroredStrategy(communication_options=options)
-        if host == "127.0.0.1" and not ports.keep_to_loopback(port):
+        is_local = host == "127.0.0.1" and ports.keep_to_loopback(port)
+        if rank.is_chief:
+            reach = "other users of this machine" if is_local else "anyone who can reach the nodes"
             warning = (
-                f"TensorFlow listens on port {port} of every network interface, without "
-                "authentication, and this system would not let it be closed. Use a firewall."
+                "This cell uses a strategy, so each worker has started TensorFlow's server. It has "
+                f"no authentication: until the workers restart, {reach} can read your files "
+                "through it."
             )
             rank.outbox.send(Notice(warning))
-        if rank.size > 1 and not gpus:
-            self.shared_sum = SharedSum.connect(rank)
         return self.strategy
 
     def works(self) -> bool:

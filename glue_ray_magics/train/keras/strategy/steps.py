@@ -7,31 +7,29 @@ in one message, and metrics are summed when someone asks.
 from __future__ import annotations
 
 import contextlib
-import os
+import functools
 from typing import Any
 
 import tensorflow as tf
 
 from glue_ray_magics.keras_state.keras_private import STEP_CACHE
-from glue_ray_magics.train.core.rank import Rank
 from glue_ray_magics.train.data import batches
 from glue_ray_magics.train.data.feed import Layout, Step
-from glue_ray_magics.train.keras import tf_private
+from glue_ray_magics.train.keras import inputs, tf_private
 from glue_ray_magics.train.keras.strategy import gradients, statistics
 from glue_ray_magics.train.keras.strategy.server import Server
-
-# Set to 0 on the workers, gradients go through TensorFlow's collectives even on one machine.
-SHARED_MEMORY = "GLUE_RAY_SHARED_MEMORY"
+from glue_ray_magics.train.worker.host import Host
 
 
 class Stepper:
     """Runs a model's `train_step`, `test_step` or `predict_step` on this rank's replicas."""
 
     def __init__(
-        self, rank: Rank, server: Server, model: Any, kind: str, floatx: str | None
+        self, host: Host, server: Server, model: Any, kind: str, floatx: str | None
     ) -> None:
         """Floating-point input is cast to `floatx`, if that is given."""
-        self._rank = rank
+        self._rank = host.rank
+        self._links = host.links
         self._server = server
         self._model = model
         self._kind = kind
@@ -46,7 +44,7 @@ class Stepper:
         if step.layout != self._layout:
             self._specs = batches.each(self._spec, step.layout)
             self._function, self._layout = None, step.layout
-        parts = [batches.each(_as_tensor, part, self._specs) for part in step.parts]
+        parts = [batches.each(inputs.as_tensor, part, self._specs) for part in step.parts]
         first, total = self._rank.index * len(parts), sum(step.counts)
         own_counts = step.counts[first : first + len(parts)]
         # Keras divides a replica's mean loss by the number of replicas, as if all had equal rows.
@@ -54,6 +52,7 @@ class Stepper:
             tf.constant(float(bool(rows)) if self._sums_rows else rows * len(step.counts) / total)
             for rows in own_counts
         ]
+        self._links.connect()
         with self._rank.gate.step():
             if self._function is None:
                 self._function = self._prepare(len(parts))
@@ -63,16 +62,7 @@ class Stepper:
                 return list(self._function(parts, weights))
 
     def _spec(self, layout: Layout) -> Any:
-        is_float = layout.dtype in ("float32", "float64")
-        dtype = self._floatx if is_float and self._floatx else layout.dtype
-        shape = (None, *layout.shape)
-        if layout.kind == "ragged":
-            return tf.RaggedTensorSpec(shape, layout.dtype, layout.form)
-        return (
-            tf.SparseTensorSpec(shape, layout.dtype)
-            if layout.kind == "sparse"
-            else tf.TensorSpec(shape, dtype)
-        )
+        return inputs.spec_of(inputs.with_floatx(layout, self._floatx) if self._floatx else layout)
 
     def _prepare(self, replicas: int) -> Any:
         model = self._model
@@ -98,7 +88,9 @@ class Stepper:
         method = getattr(model, f"{self._kind}_step")
         counter = tf_private.train_counter(model) if self._kind == "train" else None
 
-        shared_sum = None if os.environ.get(SHARED_MEMORY) == "0" else self._server.shared_sum
+        shared_sum = None
+        if self._links.share_memory and not self._server.has_gpus:
+            shared_sum = functools.partial(self._links.sum, "gradients")
 
         def on_replica(batch: Any, weight: Any) -> Any:
             with gradients.summing(weight, shared_sum):
@@ -119,9 +111,3 @@ class Stepper:
         if counter is not None:
             counter.assign_add(1)
         return strategy.experimental_local_results(outputs)
-
-
-def _as_tensor(array: Any, spec: Any) -> Any:
-    if batches.special_kind(array):
-        return array
-    return tf.convert_to_tensor(array.astype(spec.dtype.as_numpy_dtype, copy=False), spec.dtype)

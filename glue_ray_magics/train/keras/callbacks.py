@@ -1,0 +1,84 @@
+"""The user's Keras callbacks: which can run here, and where their files go."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+from glue_ray_magics.keras_state import keras_mix
+from glue_ray_magics.keras_state.keras_private import ancestry
+from glue_ray_magics.train.errors import TrainingError
+from glue_ray_magics.train.worker.files import SessionFiles, Stage, is_url
+
+# The attribute that says where each writes. ModelCheckpoint goes through `model.save` instead.
+_DESTINATIONS = {"TensorBoard": "log_dir", "CSVLogger": "filename"}
+_WRITERS = {*_DESTINATIONS, "ModelCheckpoint", "RemoteMonitor", "BackupAndRestore"}
+_BATCH_HOOKS = [
+    f"on_{kind}batch_{edge}"
+    for kind in ("", "train_", "test_", "predict_")
+    for edge in ("begin", "end")
+]
+
+
+class Destinations:
+    """While this is open, on rank 0, what the callbacks write goes to the session's disk."""
+
+    def __init__(self, files: SessionFiles, given: list[Any]) -> None:
+        self._files = files
+        self._staged: list[tuple[Any, str, Any, Stage]] = []
+        for callback in given:
+            for kind in ancestry(callback) & _DESTINATIONS.keys():
+                self._redirect(callback, _DESTINATIONS[kind])
+            if "BackupAndRestore" in ancestry(callback):
+                files.keep_on_this_node(os.fspath(callback.backup_dir))
+
+    def _redirect(self, callback: Any, attribute: str) -> None:
+        given = getattr(callback, attribute)
+        if not is_url(os.fspath(given)):
+            stage = self._files.stage(os.fspath(given))
+            if getattr(callback, "append", False):
+                stage.fetch()
+            setattr(callback, attribute, stage.path)
+            self._staged.append((callback, attribute, given, stage))
+
+    def publish(self) -> None:
+        for _, _, _, stage in self._staged:
+            stage.publish()
+
+    def __enter__(self) -> Destinations:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for callback, attribute, given, _stage in self._staged:
+            setattr(callback, attribute, given)
+        self.publish()
+
+
+def writes_files(callback: Any) -> bool:
+    return bool(ancestry(callback) & _WRITERS)
+
+
+def checked(given: Any, keras: Any) -> list[Any]:
+    """The callbacks in a `CallbackList` or in nested lists, as one list."""
+    given = getattr(given, "callbacks", given)
+    if isinstance(given, (list, tuple)):
+        return [callback for item in given for callback in checked(item, keras)]
+    if "Callback" in ancestry(given) and not isinstance(given, keras.callbacks.Callback):
+        raise TrainingError(
+            f"The callback {type(given).__name__} is from another Keras than the model.\n"
+            f"{keras_mix.HINT}"
+        )
+    return [] if given is None else [given]
+
+
+def watches_batches(callback: Any, keras: Any) -> bool:
+    """Whether it may read a batch's logs, or act in the middle of an epoch."""
+    if type(callback) is keras.callbacks.TensorBoard:
+        return bool(callback.update_freq != "epoch")
+    if type(callback) in (keras.callbacks.ModelCheckpoint, keras.callbacks.BackupAndRestore):
+        return bool(callback.save_freq != "epoch")
+    return any(
+        getattr(getattr(callback, hook), "__func__", None)
+        is not getattr(keras.callbacks.Callback, hook)
+        for hook in _BATCH_HOOKS
+    )

@@ -1,0 +1,158 @@
+"""How the present batch is divided, and the exchanges that follow from that, in NumPy."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from enum import Enum
+from typing import Any, Callable
+
+import numpy as np
+import tensorflow as tf
+
+from glue_ray_magics.train.worker.host import Host
+
+Arrays = list[Any]
+
+
+class Code(Enum):
+    """What is running, or being traced, on part of a batch."""
+
+    STEP = "step"  # of fit, evaluate or predict, traced for any number of rows
+    LOOP = "loop"  # the body of a cell's own loop over `shard(...)`
+
+
+class Division:
+    """One for each worker. Traced code asks it as it runs, so one graph serves every split.
+
+    Outside `of`, this rank has the whole batch and nothing is exchanged.
+    """
+
+    def __init__(self, host: Host) -> None:
+        self._index = host.rank.index
+        self._links = host.links
+        self.size = host.rank.size
+        self._thread = threading.local()
+        self.counts: list[int] | None = None
+        self._watch: Callable[[Arrays, bool], Arrays] | None = None
+        self._span: Any = None
+        self._span_value = _ALONE
+
+    @property
+    def code(self) -> Code | None:
+        """None where the patches have nothing to do."""
+        return getattr(self._thread, "code", None)
+
+    @contextlib.contextmanager
+    def running(self, code: Code | None) -> Iterator[None]:
+        before, self._thread.code = self.code, code
+        try:
+            yield
+        finally:
+            self._thread.code = before
+
+    @property
+    def span(self) -> Any:
+        """A variable with this rank's first row, its rows, all rows, and `in_blocks`."""
+        if self._span is None:
+            with tf.init_scope(), tf.device("CPU"):
+                self._span = tf.Variable(self._span_value, trainable=False, dtype=tf.int64)
+        return self._span
+
+    def forget_span(self) -> None:
+        """Called when a strategy's start has made all variables useless."""
+        self._span = None
+
+    @contextlib.contextmanager
+    def of(self, counts: list[int] | None, in_blocks: bool = False) -> Iterator[None]:
+        """Around work on a batch of which the ranks have these rows. See `noise` for blocks."""
+        before = self.counts, self._span_value
+        span = _ALONE
+        if counts is not None:
+            span = (sum(counts[: self._index]), counts[self._index], sum(counts), int(in_blocks))
+        self._set(counts, span)
+        try:
+            yield
+        finally:
+            self._set(*before)
+
+    @contextlib.contextmanager
+    def watched(self, watch: Callable[[Arrays, bool], Arrays]) -> Iterator[None]:
+        """For the check. `watch` sees all exchanged gradients, and returns those to go on with."""
+        self._watch = watch
+        try:
+            yield
+        finally:
+            self._watch = None
+
+    def _set(self, counts: list[int] | None, span: tuple[int, int, int, int]) -> None:
+        self.counts = counts
+        if span != self._span_value:
+            self._span_value = span
+            if self._span is not None:
+                self._span.assign(np.array(span, np.int64), read_value=False)
+
+    @property
+    def rows(self) -> int | None:
+        return None if self.counts is None else self.counts[self._index]
+
+    @property
+    def weight(self) -> float:
+        return 1.0 if self.counts is None else self.counts[self._index] / sum(self.counts)
+
+    def total(self, purpose: str, arrays: Arrays, factor: float = 1.0) -> Arrays:
+        """Each array's sum over the ranks, after each rank has multiplied its own by `factor`."""
+        if self.counts is None:
+            return arrays
+        is_single = all(array.dtype == np.float32 for array in arrays)
+        flat = np.concatenate([a.ravel() for a in arrays], dtype="f4" if is_single else "f8")
+        if self.rows:
+            flat *= factor
+        else:
+            flat[:] = 0  # The mean of no rows is NaN.
+        ends = np.cumsum([array.size for array in arrays])
+        pieces = np.split(self._links.sum(purpose, flat), ends[:-1])
+        return [p.reshape(a.shape).astype(a.dtype, copy=False) for p, a in zip(pieces, arrays)]
+
+    def mean(self, purpose: str, arrays: Arrays) -> Arrays:
+        return self.total(purpose, arrays, self.weight)
+
+    def views(self, purpose: str, value: Any) -> list[Any]:
+        return [value] if self.counts is None else self._links.gather_all(purpose, value)
+
+    def gather(self, purpose: str, arrays: Arrays) -> tuple[Arrays, Any]:
+        """Each array with all ranks' rows, and where this rank's begin in each."""
+        views = self.views(purpose, arrays)
+        before = views[: self._index] if self.counts else []
+        starts = [sum(len(view[n]) for view in before) for n in range(len(arrays))]
+        filled = [view for view in views if len(view[0])] or views
+        return [np.concatenate(parts) for parts in zip(*filled)], np.array(starts, np.int64)
+
+    def dense_gradients(self, arrays: Arrays) -> Arrays:
+        return self._watched(self.mean("gradients", arrays), is_sparse=False)
+
+    def sparse_gradient(self, arrays: Arrays) -> Arrays:
+        values, indices = arrays
+        weighted = values * values.dtype.type(self.weight)
+        return self._watched(self.gather("gradients", [weighted, indices])[0], is_sparse=True)
+
+    def _watched(self, arrays: Arrays, is_sparse: bool) -> Arrays:
+        return arrays if self._watch is None else self._watch(arrays, is_sparse)
+
+    def weighted_number(self, arrays: Arrays) -> Arrays:
+        """One value and its weight, as a metric would have been given them for the whole batch."""
+        if self.counts is None:
+            return arrays
+        rows = np.array(self.counts)
+        values, weights = np.array(self.views("a metric", arrays), np.float64)[rows > 0].T
+        rows = rows[rows > 0]
+        if (weights == weights[0]).all() and (weights != rows).any():
+            value, weight = np.average(values, weights=rows), weights[0]
+        else:  # It counts something, such as rows.
+            weight = weights.sum()
+            value = values @ weights / weight if weight else 0.0
+        return [np.array(new, old.dtype) for new, old in zip((value, weight), arrays)]
+
+
+_ALONE = (0, 1, 1, 0)

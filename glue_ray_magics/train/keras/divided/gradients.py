@@ -1,0 +1,81 @@
+"""A tape's gradients for variables become the whole batch's.
+
+The exchange is in the tape and not in the optimizer, so that whatever a step does between the two,
+such as clipping, is done to the whole batch's gradients.
+"""
+
+from __future__ import annotations
+
+import dis
+import functools
+import sys
+from types import CodeType
+from typing import Any, Callable
+
+import tensorflow as tf
+
+from glue_ray_magics.keras_state.keras_private import ancestry
+from glue_ray_magics.train.keras import tf_private
+from glue_ray_magics.train.keras.divided import exchanges
+from glue_ray_magics.train.keras.divided.division import Division
+
+
+def install(division: Division, tell: Callable[[CodeType], float]) -> None:
+    """`tell` hears of each gradient for variables, and from what code. It returns their factor."""
+    stock = tf.GradientTape.gradient
+
+    @tf_private.as_written
+    @functools.wraps(stock)
+    def gradient(tape: Any, target: Any, sources: Any, *args: Any, **kwargs: Any) -> Any:
+        result = stock(tape, target, sources, *args, **kwargs)
+        found = tf.nest.flatten(result)
+        shared = [
+            position
+            for position, (source, value) in enumerate(zip(tf.nest.flatten(sources), found))
+            if value is not None and ancestry(source) & {"Variable", "KerasVariable"}
+        ]
+        if not shared:
+            return result
+        factor = tell(sys._getframe(1).f_code)
+        if division.code is None:
+            return result
+        for position, value in zip(shared, _combine(division, [found[n] for n in shared], factor)):
+            found[position] = value
+        return tf.nest.pack_sequence_as(result, found)
+
+    tf.GradientTape.gradient = gradient
+
+
+def _combine(division: Division, gradients: list[Any], factor: float) -> list[Any]:
+    def scaled(tensor: Any) -> Any:
+        return tensor if factor == 1 else tensor * factor
+
+    dense = [scaled(each) for each in gradients if not isinstance(each, tf.IndexedSlices)]
+    if dense:
+        dense = exchanges.mean(division, "gradients", dense, division.dense_gradients)
+    combined = []
+    for each in gradients:
+        if isinstance(each, tf.IndexedSlices):
+            given = [scaled(each.values), each.indices]
+            specs = list(map(exchanges.any_rows, given))
+            values, indices = exchanges.call(division, division.sparse_gradient, given, specs)
+            combined.append(tf.IndexedSlices(values, indices, each.dense_shape))
+        else:
+            combined.append(dense.pop(0))
+    return combined
+
+
+@functools.lru_cache(maxsize=256)
+def divides_by_world_size(code: CodeType) -> bool:
+    """Whether code has `/ world_size`, or the like, as steps written for summed gradients do."""
+    steps = [step for step in dis.get_instructions(code) if step.opname != "PRECALL"]
+    for position, step in enumerate(steps):
+        if step.argval != "world_size" or not step.opname.startswith("LOAD"):
+            continue
+        # A few instructions later, to allow for `/ tf.cast(world_size, tf.float32)`.
+        for later in steps[position + 1 : position + 6]:
+            if "TRUE_DIVIDE" in later.opname or later.argrepr in ("/", "/="):
+                return True
+            if later.opname.startswith(("STORE", "POP")):
+                break
+    return any(isinstance(c, CodeType) and divides_by_world_size(c) for c in code.co_consts)

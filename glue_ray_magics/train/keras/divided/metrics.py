@@ -1,0 +1,100 @@
+"""Keras's metrics on part of a batch. After each update, every rank has the whole batch's state.
+
+Keras's own metrics that only add things up exchange what they added. Any other is given the whole
+batch's values, so it may keep a maximum or anything else.
+"""
+
+from __future__ import annotations
+
+from typing import Any, Callable
+
+import tensorflow as tf
+
+from glue_ray_magics.keras_state.keras_private import ancestry
+from glue_ray_magics.train.keras import tf_private
+from glue_ray_magics.train.keras.divided import exchanges, losses
+from glue_ray_magics.train.keras.divided.division import Division
+from glue_ray_magics.train.keras.variables import tf_variable
+
+_REDUCERS = {"Mean", "Sum", "Reduce"}
+_ADDITIVE = {*_REDUCERS, "AUC", "Precision", "Recall", "SensitivitySpecificityBase", "FBetaScore"}
+_ADDITIVE |= {"IoU", "TruePositives", "TrueNegatives", "FalsePositives", "FalseNegatives"}
+# These only pass their arguments on to other metrics.
+_CONTAINERS = {"CompileMetrics", "MetricsList"}
+
+
+def install(division: Division, keras: Any) -> None:
+    # No base class calls `update_state`, and Keras 2 puts it on each instance, so it can be
+    # caught only as it is looked up.
+    def __getattribute__(metric: Any, name: str) -> Any:
+        value = object.__getattribute__(metric, name)
+        if name != "update_state" or ancestry(metric) & _CONTAINERS:
+            return value
+        return value if division.code is None else _divided(division, metric, value)
+
+    keras.metrics.Metric.__getattribute__ = __getattribute__
+
+
+def _divided(division: Division, metric: Any, stock: Callable[..., Any]) -> Callable[..., Any]:
+    purpose = "a metric"
+
+    @tf_private.as_written
+    def update_state(*args: Any, **kwargs: Any) -> Any:
+        if division.code is None:
+            return stock(*args, **kwargs)
+        arguments = (args, kwargs)
+        shapes = [
+            tf.TensorShape(v.shape) for v in tf.nest.flatten(arguments) if hasattr(v, "shape")
+        ]
+        if not any(exchanges.has_rows(division, shape) for shape in shapes):
+            args, kwargs = _whole_numbers(division, metric, arguments)
+        elif _only_adds(metric):
+            return _share_additions(division, metric, lambda: stock(*args, **kwargs))
+        else:
+            args, kwargs = exchanges.gather_arguments(division, purpose, arguments, True)
+        with division.running(None):
+            return tf_private.autographed(stock)(*args, **kwargs)
+
+    return update_state
+
+
+def _only_adds(metric: Any) -> bool:
+    function = tf_private.wrapped_function(metric)
+    is_stock = losses.is_from_keras(type(metric).update_state)
+    is_rowwise = function is None or losses.scores_each_row(function)
+    return is_stock and is_rowwise and bool(ancestry(metric) & _ADDITIVE)
+
+
+def _share_additions(division: Division, metric: Any, update: Callable[[], Any]) -> Any:
+    before = {id(variable): tf_variable(variable).read_value() for variable in metric.variables}
+    result = update()
+    # Some metrics make their variables at the first update.
+    starts = [before.get(id(variable), 0) for variable in metric.variables]
+    variables = list(map(tf_variable, metric.variables))
+    added = [variable.read_value() - start for variable, start in zip(variables, starts)]
+    for variable, start, all_added in zip(
+        variables, starts, exchanges.total(division, "a metric", added)
+    ):
+        variable.assign(start + all_added, read_value=False)
+    return result
+
+
+def _whole_numbers(division: Division, metric: Any, arguments: Any) -> Any:
+    """Arguments that sum a part up: integers are taken for counts, and others for means."""
+    leaves = tf.nest.flatten(arguments)
+    positions = [n for n, leaf in enumerate(leaves) if isinstance(leaf, tf.Tensor)]
+    given = [tf.stop_gradient(leaves[n]) for n in positions]
+    if not given:
+        return arguments
+
+    def combine(arrays: list[Any]) -> list[Any]:
+        return [
+            (division.total if array.dtype.kind in "iu" else division.mean)("a metric", [array])[0]
+            for array in arrays
+        ]
+
+    is_weighted = ancestry(metric) & _REDUCERS and [each.shape.rank for each in given] == [0, 0]
+    function = division.weighted_number if is_weighted else combine
+    for position, whole in zip(positions, exchanges.call(division, function, given)):
+        leaves[position] = whole
+    return tf.nest.pack_sequence_as(arguments, leaves)

@@ -1,0 +1,108 @@
+"""Random numbers for rows: each rank draws the whole batch's, and keeps those of its own rows.
+
+So every row gets the noise and the dropout mask that one process would give it.
+
+A draw may have several values for each row. They are taken to lie row by row, as after a reshape.
+With `in_blocks` they lie as batches one after another, as after a concatenation. The check finds
+out which is right.
+"""
+
+from __future__ import annotations
+
+import functools
+import secrets
+import sys
+import traceback
+from typing import Any, Callable
+
+import tensorflow as tf
+
+from glue_ray_magics.train.keras import tf_private
+from glue_ray_magics.train.keras.divided import exchanges
+from glue_ray_magics.train.keras.divided.division import Code, Division
+
+_PHILOX = 1
+# How far TensorFlow's random operations move their generator on, for each number drawn.
+_STRIDE = 256
+# Keras's functions that make weights, whose first axis may happen to be as long as the batch.
+_BUILDERS = {"build", "add_weight", "add_variable"}
+
+
+def install(division: Division) -> None:
+    for module, name in tf_private.stateless_draws():
+        setattr(module, name, _for_own_rows(division, getattr(module, name)))
+    for module, name, stateless in tf_private.stateful_draws():
+        stock = getattr(module, name)
+        setattr(module, name, _for_own_rows(division, _repeatable(division, stock, stateless)))
+    cls, name = tf.random.Generator, tf_private.GENERATOR_ADVANCE
+    advance = getattr(cls, name)
+
+    @tf_private.as_written
+    def advance_for_the_whole_batch(generator: Any, shape: Any) -> Any:
+        return advance(
+            generator, _whole(division, shape)[0] if _is_for_rows(division, shape) else shape
+        )
+
+    setattr(cls, name, advance_for_the_whole_batch)
+
+
+def _static(shape: Any) -> Any:
+    if tf.executing_eagerly():
+        return tf.TensorShape(tf.get_static_value(tf.convert_to_tensor(shape)))
+    return tf.raw_ops.Fill(dims=shape, value=0).shape
+
+
+def _is_for_rows(division: Division, shape: Any) -> bool:
+    if division.code is None or not exchanges.has_rows(division, _static(shape)):
+        return False
+    stack = traceback.walk_stack(sys._getframe())
+    return division.code is Code.STEP or not any(f.f_code.co_name in _BUILDERS for f, _ in stack)
+
+
+def _whole(division: Division, shape: Any) -> tuple[Any, Any]:
+    """The shape for the whole batch, and this rank's positions along its first axis."""
+    shape = tf.cast(shape, tf.int64)
+    start, rows, total, in_blocks = tf.unstack(division.span)
+    length, step = shape[0], tf.maximum(rows, 1)
+    each = tf.where(tf.equal(rows, 0), tf.ones_like(rows), length // step)
+    own = tf.range(length)
+    blocks = own // step * total + start + own % step
+    positions = tf.where(in_blocks > 0, blocks, start * each + own)
+    # A length that is no multiple of the rows has nothing to do with them.
+    fits = tf.equal(each * rows, length)
+    whole = tf.concat([[tf.where(fits, each * total, length)], shape[1:]], 0)
+    return whole, tf.where(fits, positions, own)
+
+
+def _for_own_rows(division: Division, stock: Callable[..., Any]) -> Callable[..., Any]:
+    @tf_private.as_written
+    @functools.wraps(stock)
+    def draw(shape: Any, *args: Any, **kwargs: Any) -> Any:
+        if not _is_for_rows(division, shape):
+            return stock(shape, *args, **kwargs)
+        whole, positions = _whole(division, shape)
+        return tf.ensure_shape(tf.gather(stock(whole, *args, **kwargs), positions), _static(shape))
+
+    return draw
+
+
+def _repeatable(division: Division, stock: Callable[..., Any], stateless: Any) -> Any:
+    """The same numbers, from a state in a variable, which the check and the ranks can copy."""
+
+    @functools.wraps(stock)
+    def draw(shape: Any, *args: Any, seed: Any = 0, seed2: Any = 0, **kwargs: Any) -> Any:
+        if division.code is not Code.STEP or tf.executing_eagerly():
+            return stock(shape, *args, seed=seed, seed2=seed2, **kwargs)
+        if not (seed or seed2):
+            seed, seed2 = secrets.randbits(62), secrets.randbits(62)
+        with tf.init_scope(), tf.device("CPU"):
+            state = tf.Variable([seed or 0, 0, seed2 or 0], trainable=False, dtype=tf.int64)
+        # A graph holds its variables only weakly.
+        vars(tf.compat.v1.get_default_graph()).setdefault("glue_ray_states", []).append(state)
+        now = tf.bitcast(state.read_value(), tf.uint64)
+        drawn = tf.reduce_prod(tf.cast(shape, tf.int64))
+        state.assign_add(drawn * tf.constant([0, _STRIDE, 0], tf.int64), read_value=False)
+        rest = dict(zip(("dtype",) if len(args) == 1 else ("minval", "maxval"), args))
+        return stateless(shape=shape, key=now[:1], counter=now[1:], alg=_PHILOX, **rest, **kwargs)
+
+    return draw

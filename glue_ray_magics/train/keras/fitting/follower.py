@@ -1,0 +1,69 @@
+"""A rank other than 0, during a call: it obeys the leader until told that the call has ended."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+import tensorflow as tf
+
+from glue_ray_magics.train.core.messages import Wait
+from glue_ray_magics.train.data import batches
+from glue_ray_magics.train.keras.fitting import check, orders
+from glue_ray_magics.train.keras.fitting.call import SharedCall
+from glue_ray_magics.train.keras.fitting.step import run_whole, steps_of
+from glue_ray_magics.train.worker import failures
+
+
+def follow(call: SharedCall, hooks: Any) -> orders.End:
+    """`hooks` is the `CallbackList` of the callbacks that run on this rank too."""
+    links = call.host.links
+    while True:
+        try:
+            links.connect()
+            order: orders.Order = links.receive(orders.ORDER, [0], Wait.LEADER)[0]
+            if isinstance(order, orders.End):
+                return order
+            _obey(call, hooks, order)
+        except BaseException as error:
+            cause, goes_on = failures.settle(call.host, error)
+            if not goes_on:
+                raise cause from cause.__cause__
+
+
+def _obey(call: SharedCall, hooks: Any, order: orders.Order) -> None:
+    def reply(value: Any) -> None:
+        call.host.links.send(orders.REPLY, {0: value})
+
+    if isinstance(order, orders.Run):
+        with call.host.rank.gate.step():
+            reply(_run(call, order))
+    elif isinstance(order, orders.Advance):
+        call.rows.advance(order.kind, order.starts_epoch)
+    elif isinstance(order, orders.Collect):
+        reply(call.rows.part)
+    elif isinstance(order, orders.Synchronise):
+        call.synchronise(order.key)
+    elif isinstance(order, orders.Trace):
+        call.take_settings(order.settings)
+        call.take_random_state(order.random_state)
+        call.trace(order.key, order.form)
+        reply(None)
+    elif isinstance(order, orders.Build):
+        # The leader's run of it has the errors that matter.
+        with contextlib.suppress(Exception):
+            run_whole(call.model, order.kind)(order.data)
+    elif isinstance(order, orders.Hook):
+        getattr(hooks, order.name)(*order.arguments)
+        reply(bool(getattr(call.model, "stop_training", False)))
+
+
+def _run(call: SharedCall, order: orders.Run) -> list[Any]:
+    step, rows = steps_of(call.model)[order.key], call.rows
+    part = rows.part if order.part is None else rows.values(order.part)
+    with contextlib.ExitStack() as stack:
+        if order.is_trial:
+            stack.enter_context(call.division.watched(check.follow_trial(call.host.links)))
+            stack.enter_context(step.without_side_effects())
+        outputs = step.run(part, order.counts, order.in_blocks)
+    return [None if leaf is None else batches.to_numpy(leaf) for leaf in tf.nest.flatten(outputs)]

@@ -1,0 +1,125 @@
+"""A model's `train_step`, `test_step` or `predict_step`, traced to run on any part of a batch."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from glue_ray_magics.keras_state.keras_private import STEP_CACHE
+from glue_ray_magics.train.data import batches
+from glue_ray_magics.train.keras import inputs, tf_private
+from glue_ray_magics.train.keras.divided import exchanges, gradients
+from glue_ray_magics.train.keras.divided.division import Code, Division
+from glue_ray_magics.train.keras.fitting.orders import Form, Kind
+from glue_ray_magics.train.keras.own_loops import OwnLoops
+from glue_ray_magics.train.worker.plain_state import functions_within
+
+# Random operations that keep their state out of the check's reach.
+_UNREPEATABLE = {"Multinomial", "RandomShuffle", "RandomGamma", "RandomPoissonV2"}
+_UNREPEATABLE |= {"ParameterizedTruncatedNormal", "SampleDistortedBoundingBoxV2"}
+
+
+def steps_of(model: Any) -> dict[str, Step]:
+    """The steps traced for a model, by key. They go with it, and do not travel."""
+    steps: dict[str, Step] = vars(model).get(STEP_CACHE) or {}
+    vars(model)[STEP_CACHE] = steps
+    return steps
+
+
+def method_of(model: Any, kind: Kind) -> Any:
+    return getattr(model, f"{kind.value}_step")
+
+
+class Step:
+    """Every rank traces one at the leader's order."""
+
+    def __init__(
+        self, model: Any, form: Form, division: Division, loops: OwnLoops, namespace: dict[str, Any]
+    ) -> None:
+        self._division = division
+        self._specs = [inputs.spec_of(layout) for layout in form.layouts]
+        method = method_of(model, form.kind)
+
+        def run(*arrays: Any) -> Any:
+            return tf_private.autographed(method)(nested(form.nesting, list(arrays)))
+
+        loops.step_sums = any(
+            gradients.divides_by_world_size(function.__code__)
+            for name in ("train_step", "compute_loss")
+            for function in functions_within(_plain_function(getattr(model, name, None)), namespace)
+        )
+        with division.running(Code.STEP):
+            self._function = tf.function(run, autograph=False).get_concrete_function(*self._specs)
+        by_handle = {id(variable.handle): variable for variable in self._function.variables}
+        by_handle.pop(id(division.span.handle), None)
+        # In the order of their first use, which is the same on every rank.
+        used = map(id, self._function.captured_inputs)
+        self.variables = [by_handle[handle] for handle in used if handle in by_handle]
+        self._operations = self._function.graph.get_operations()
+
+    def run(self, arrays: list[Any], counts: list[int] | None, in_blocks: bool = False) -> Any:
+        """With no `counts`, the arrays are the whole batch."""
+        with self._division.of(counts, in_blocks):
+            return self._function(*map(inputs.as_tensor, arrays, self._specs))
+
+    @property
+    def unrepeatable_operation(self) -> str | None:
+        return next((each.type for each in self._operations if each.type in _UNREPEATABLE), None)
+
+    @property
+    def has_noise(self) -> bool:
+        return any(each.type.startswith("StatelessRandom") for each in self._operations)
+
+    @property
+    def is_coarse(self) -> bool:
+        """Whether it computes with less than single precision, as a GPU's matrix units may."""
+        casts = {each.outputs[0].dtype for each in self._operations if each.type == "Cast"}
+        return bool(casts & {tf.float16, tf.bfloat16} or tf.config.list_logical_devices("GPU"))
+
+    @contextlib.contextmanager
+    def without_side_effects(self) -> Iterator[None]:
+        """Skips the step's calls into Python whose results it does not use, such as a logger's."""
+        with contextlib.ExitStack() as stack:
+            for each in self._operations:
+                is_python = each.type in ("PyFunc", "EagerPyFunc")
+                is_used = is_python and any(output.consumers() for output in each.outputs)
+                if is_python and not is_used and exchanges.OPERATION_NAME not in each.name:
+                    zeros = [np.zeros((), output.dtype.as_numpy_dtype) for output in each.outputs]
+                    stack.enter_context(tf_private.python_call_replaced(each, zeros))
+            yield
+
+
+def _plain_function(method: Any) -> Any:
+    method = getattr(method, "python_function", method)
+    return getattr(method, "__func__", method)
+
+
+def flattened(data: Any) -> tuple[Any, list[Any]]:
+    """A batch's nesting, with True for each array and None where it has None; and its arrays."""
+    leaves = [
+        None if isinstance(leaf, tf.experimental.Optional) else leaf
+        for leaf in tf.nest.flatten(data)
+    ]
+    nesting = tf.nest.pack_sequence_as(data, [leaf is not None or None for leaf in leaves])
+    arrays = [leaf for leaf in leaves if leaf is not None]
+    return nesting, [a if batches.special_kind(a) else inputs.as_array(a) for a in arrays]
+
+
+def nested(nesting: Any, arrays: list[Any]) -> Any:
+    rest = iter(arrays)
+    return tf.nest.map_structure(lambda place: next(rest) if place else None, nesting)
+
+
+def run_whole(model: Any, kind: Kind) -> Any:
+    """The step as Keras would run it in one process, for one that cannot be traced in parts."""
+
+    def run(data: Any) -> Any:
+        return tf_private.autographed(method_of(model, kind))(data)
+
+    if model.run_eagerly:
+        return method_of(model, kind)
+    return tf.function(run, autograph=False, reduce_retracing=True)

@@ -1,0 +1,110 @@
+"""What stands in a model's `train_function`, `test_function` and `predict_function`."""
+
+from __future__ import annotations
+
+import time
+from typing import Any, Callable
+
+import tensorflow as tf
+
+from glue_ray_magics.train.core.messages import Progress
+from glue_ray_magics.train.errors import DataError
+from glue_ray_magics.train.keras import inputs, tf_private
+from glue_ray_magics.train.keras.fitting import orders
+from glue_ray_magics.train.keras.fitting.leader import Leader, Plan
+from glue_ray_magics.train.keras.fitting.orders import Kind
+
+_PROGRESS_SECONDS = 0.2
+
+
+class StepFunction:
+    """Keras makes and drops it as it would its own, at `compile` for one.
+
+    Outside a shared call, such as for a callback's `predict`, it is Keras's own.
+    """
+
+    def __init__(self, kind: Kind, stock: Any, driver: Callable[[], Epochs | None]) -> None:
+        self._kind = kind
+        self._stock = stock
+        self._driver = driver
+        self.plan = Plan()
+
+    def __call__(self, data: Any) -> Any:
+        driver = self._driver()
+        return self._stock(data) if driver is None else driver.execute(self._kind, self.plan, data)
+
+
+class Epochs:
+    """Turns Keras's calls for a step into the leader's, and keeps the progress of a fit."""
+
+    def __init__(self, leader: Leader, touches_each_step: bool) -> None:
+        self.leader = leader
+        self._call = leader.call
+        self._touches_each_step = touches_each_step
+        self._fresh = set(Kind)
+        self._last: dict[Kind, Any] = {}
+        self._started = self._shown = time.monotonic()
+        self.progress: Progress | None = None
+
+    def begin(self, kind: Kind, epoch: int | None = None) -> None:
+        self._fresh.add(kind)
+        self.leader.touch()
+        if epoch is not None:
+            self._started = time.monotonic()
+            self.progress = Progress(epoch, 0, 0, 0.0, {})
+            self._call.host.rank.progress = Progress(epoch, 0, 0, 0.0, {})
+
+    def execute(self, kind: Kind, plan: Plan, data: Any) -> Any:
+        """`data` is an iterator, or in Keras 3's `predict` a list of batches."""
+        if self._touches_each_step:
+            self.leader.touch()
+        source, outputs = iter(data) if isinstance(data, list) else data, []
+        for _ in range(tf_private.steps_per_execution(self._call.model)):
+            try:
+                outputs.append(self._step(kind, plan, next(source)))
+            except (StopIteration, tf.errors.OutOfRangeError):
+                if not outputs:
+                    raise
+                break
+        if kind is not Kind.PREDICT or len(outputs) == 1:
+            return outputs[-1]
+        return tf.nest.map_structure(lambda *parts: tf.concat(parts, 0), *outputs)
+
+    def _step(self, kind: Kind, plan: Plan, data: Any) -> Any:
+        rows = self._call.rows
+        if kind in rows.feeds:
+            is_first = kind in self._fresh
+            self._fresh.discard(kind)
+            self.leader.order(orders.Advance(kind, is_first))
+            batch = rows.advance(kind, is_first)
+            if batch is None:
+                return self._past_the_end(kind, is_first)
+        else:
+            batch = rows.batch_of(data)
+        outputs = self._last[kind] = self.leader.step(kind, plan, batch)
+        if kind is Kind.TRAIN:
+            if (counter := tf_private.train_counter(self._call.model)) is not None:
+                counter.assign_add(1, read_value=False)
+            self._count(batch.rows, outputs)
+        return outputs
+
+    def _past_the_end(self, kind: Kind, is_first: bool) -> Any:
+        if is_first:
+            again = " A generator can be read only once." if kind in self._last else ""
+            raise DataError(f"The data has no rows, so there is nothing to {kind.value} on.{again}")
+        if kind is Kind.PREDICT or self._call.rows.feeds[kind].planned_steps is None:
+            raise StopIteration
+        # The epoch is shorter than Keras was told. At a StopIteration it would end the whole fit.
+        return self._last[kind]
+
+    def _count(self, rows: int, outputs: Any) -> None:
+        progress, now = self.progress, time.monotonic()
+        if progress is None:
+            return
+        progress.step += 1
+        progress.samples += rows
+        progress.seconds = now - self._started
+        if now - self._shown > _PROGRESS_SECONDS:
+            logs = inputs.numbers(outputs) if isinstance(outputs, dict) else {}
+            self._call.host.rank.progress = Progress(**{**vars(progress), "logs": logs})
+            self._shown = now
