@@ -21,8 +21,17 @@ def after_import(name: str, action: Callable[[ModuleType], None]) -> None:
         sys.meta_path.insert(0, _Finder(name, around))
 
 
-def after_any_import(names: Sequence[str], action: Callable[[ModuleType], None]) -> None:
-    """For modules that import each other: acts on each only once all those begun are complete."""
+def after_any_import(
+    names: Sequence[str],
+    action: Callable[[ModuleType], None],
+    during: Callable[
+        [ModuleType], contextlib.AbstractContextManager[object]
+    ] = contextlib.nullcontext,
+) -> None:
+    """For modules that import each other: acts on each only once all those begun are complete.
+
+    Each one's own code runs inside `during`.
+    """
     waiting = list(names)
     under_way: list[ModuleType] = []
 
@@ -35,7 +44,8 @@ def after_any_import(names: Sequence[str], action: Callable[[ModuleType], None])
     def around(module: ModuleType) -> Iterator[None]:
         under_way.append(module)
         try:
-            yield
+            with during(module):
+                yield
         finally:
             under_way.remove(module)
         act()

@@ -7,6 +7,7 @@ import sys
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from glue_ray_magics.common import seeding
 from glue_ray_magics.link.errors import SettingError
 
 if TYPE_CHECKING:
@@ -92,5 +93,6 @@ def _hint_at_mixed_keras(result: Any) -> None:
 def register(shell: Any, number_of_workers: int) -> None:
     # In the environment, where TFTrainer and TFEstimator find it too.
     os.environ["GLUE_RAY_NODE_LIMIT"] = str(number_of_workers)
+    seeding.watch()
     shell.register_magic_function(_Magic(shell).distributed, "cell", "distributed")
     shell.events.register("post_run_cell", _hint_at_mixed_keras)

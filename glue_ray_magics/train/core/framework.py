@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from glue_ray_magics.common.registry import Registry
     from glue_ray_magics.train.core.messages import Cell, Wait
     from glue_ray_magics.train.core.names import Usage
+    from glue_ray_magics.train.core.settings import Setting
     from glue_ray_magics.train.data.sources import Convert, Source
     from glue_ray_magics.train.worker.host import Host
 
@@ -28,6 +29,8 @@ class Reducer(ABC):
         # By token. Their values travel beside the pickle, so a snapshot needs to send only those.
         self.variables: dict[str, Any] = {}
         self.met_state = False  # whether it met an object that other names may share
+        # Whether it met input that a cell which reads `rank` is likely to have made for one rank.
+        self.met_input = False
 
     @abstractmethod
     def reduce(self, obj: Any) -> Any:
@@ -114,6 +117,10 @@ class Framework(ABC):
 
         With `in_place`, an object that `registry` knows is to be updated, not made anew.
         """
+
+    def settings(self) -> list[Setting]:
+        """What the library keeps for the whole process, such as its seed. Asked in each process."""
+        return []
 
     def worker_environment(self) -> dict[str, str]:
         """Asked in the session as a group starts: the variables that its workers need."""

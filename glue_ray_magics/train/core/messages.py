@@ -50,6 +50,9 @@ class Cell:
     usage: Usage
     modes: dict[str, str]  # by framework; see `Framework.mode_for`
     bring_back: set[str] | None  # None for all
+    # Libraries' process-wide settings. They include environment variables, so are never shown.
+    state: dict[str, dict[Any, Any]] = field(default_factory=dict, repr=False)
+    libraries: frozenset[str] = frozenset()  # those with settings that the session has imported
 
 
 @dataclass
@@ -206,3 +209,4 @@ class Returns:
     deleted: list[str] = field(default_factory=list)
     stayed: dict[str, str] = field(default_factory=dict)  # why; empty if not worth a notice
     result_text: str | None = None  # for a last value that cannot travel
+    state: dict[str, dict[Any, Any]] = field(default_factory=dict, repr=False)  # as in `Cell`

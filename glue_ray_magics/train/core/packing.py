@@ -59,6 +59,7 @@ class Packed:
     usage: names.Usage = field(default_factory=names.Usage)  # of its functions
     # Whether it holds a framework's models or variables, which other names may share.
     stateful: bool = False
+    is_input: bool = False  # see `Reducer.met_input`
 
     def fingerprint(self) -> Fingerprint:
         digest = hashlib.sha1(self.payload, usedforsecurity=False)
@@ -106,6 +107,7 @@ class Packer:
         packed.payload = file.getvalue()
         for reducer in pickler.reducers:
             packed.stateful |= reducer.met_state
+            packed.is_input |= reducer.met_input
             for token, variable in reducer.variables.items():
                 if token not in read:
                     read[token] = self.value_of(variable)
@@ -175,8 +177,11 @@ class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
 
     def reducer_override(self, obj: Any) -> Any:
         cls = type(obj)
+        if cls is types.CodeType:
+            # cloudpickle drops the file's name, by which tracebacks and AutoGraph find the source.
+            self._note_source(obj.co_filename)
+            return _code_from, (obj.co_filename, self.dispatch_table[cls](obj))
         if cls is types.FunctionType:
-            self._note_source(obj.__code__.co_filename)
             if obj.__globals__ is self._namespace:
                 return self._reduce_function(obj)
         elif any(
@@ -223,6 +228,11 @@ _destination: contextvars.ContextVar[tuple[dict[str, Any], Packed]] = contextvar
 
 def _ray_object(index: int) -> Any:
     return _destination.get()[1].ray_objects[index]
+
+
+def _code_from(filename: str, recipe: tuple[Any, tuple[Any, ...]]) -> Any:
+    make, arguments = recipe
+    return make(*arguments).replace(co_filename=filename)
 
 
 def _blank_function(code: types.CodeType) -> types.FunctionType:

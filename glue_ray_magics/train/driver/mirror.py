@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import types
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,6 +12,7 @@ from glue_ray_magics.train.core import packing
 from glue_ray_magics.train.core.messages import RESULT, Returns
 from glue_ray_magics.train.core.names import CellNames, Usage
 from glue_ray_magics.train.core.packing import Fingerprint, Packed, Packer
+from glue_ray_magics.train.core.process_state import ProcessState, State
 from glue_ray_magics.train.errors import TravelError
 
 
@@ -24,6 +26,8 @@ class Shipment:
     imports: list[str] = field(default_factory=list)
     usage: Usage = field(default_factory=Usage)
     modes: dict[str, str] = field(default_factory=dict)
+    state: State = field(default_factory=dict, repr=False)
+    libraries: frozenset[str] = frozenset()
     # Could not be sent, but the cell may assign them before it reads them.
     withheld: dict[str, TravelError] = field(default_factory=dict)
 
@@ -43,8 +47,12 @@ class Mirror:
         self._marks: dict[str, Fingerprint] = {}
         self._shared: set[str] = set()
         self.only_on_workers: set[str] = set()
+        self._process = ProcessState(packer.frameworks)
+        self._agreed: State = {}  # the session's settings, as the workers last heard of them
+        self._offered: State = {}
 
     def forget_workers(self) -> None:
+        self._agreed = {}
         self._marks, self._shared, self.only_on_workers = {}, set(), set()
 
     def forget(self, names: set[str]) -> None:
@@ -57,6 +65,10 @@ class Mirror:
 
     def prepare(self, names: CellNames) -> Shipment:
         shipment, packs, marks = Shipment(), {}, {}
+        self._offered = self._process.read()
+        shipment.state = self._process.changes(self._agreed, self._offered)
+        libraries = {setting.module for setting in self._process.settings.values()}
+        shipment.libraries = frozenset(libraries & sys.modules.keys())
         read: dict[str, Any] = {}
         usage, seen = names.usage, set(self._packer.reserved)
         while pending := usage.reads - seen:
@@ -95,6 +107,7 @@ class Mirror:
 
     def sent(self, shipment: Shipment) -> None:
         self._last = Shipment(usage=shipment.usage, modes=shipment.modes)
+        self._agreed = self._offered
         if any(mark.stateful for mark in shipment.marks.values()):
             self.forget(set())
         for name in shipment.drop:
@@ -124,7 +137,16 @@ class Mirror:
             self._marks.pop(name, None)
             if name in self._namespace and name not in uneven:
                 self._marks[name] = self._mark(name, read)[1]
+        self._take_settings(returns.state)
         return result, stayed
+
+    def _take_settings(self, changes: State) -> None:
+        """This comes last, since rebuilding a model draws random numbers and layers' names."""
+        self._process.expect(changes)
+        self._process.settle()
+        for name in changes:
+            if not self._process.settings[name].in_lockstep:
+                self._agreed[name] = self._process.entries(self._process.settings[name])
 
     def restore(self, payloads: dict[str, Packed]) -> set[str]:
         """Take in a model's snapshot. Returns the names that the session now has from it."""

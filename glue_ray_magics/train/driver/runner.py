@@ -76,6 +76,8 @@ class Runner:
             shipment.usage,
             shipment.modes,
             bring_back,
+            state=shipment.state,
+            libraries=shipment.libraries,
         )
         supervisor = Supervisor(group, self._screen, patience)
         try:

@@ -14,7 +14,8 @@ from glue_ray_magics.common.registry import Registry
 from glue_ray_magics.keras_state import keras_private, pickling
 from glue_ray_magics.train.core.framework import Framework, Member, Reducer
 from glue_ray_magics.train.core.names import Usage
-from glue_ray_magics.train.keras import pipelines, tf_private
+from glue_ray_magics.train.core.settings import Setting
+from glue_ray_magics.train.keras import pipelines, process_state, tf_private
 
 if TYPE_CHECKING:
     from glue_ray_magics.train.worker.host import Host
@@ -47,6 +48,9 @@ class KerasFramework(Framework):
     ) -> AbstractContextManager[object]:
         return pickling.unpickling(values, registry, in_place)
 
+    def settings(self) -> list[Setting]:
+        return process_state.settings()
+
     def worker_environment(self) -> dict[str, str]:
         """Makes a worker's `tf.keras` the session's."""
         legacy = os.environ.get("TF_USE_LEGACY_KERAS", "0")
@@ -77,7 +81,12 @@ class _Reducer(Reducer):
         if isinstance(obj, ModuleType) and type(obj) is not ModuleType:
             return importlib.import_module, (tf_private.module_name(obj),)
         if "DatasetV2" in keras_private.ancestry(obj):
-            return pipelines.dataset_from_graph, (pipelines.dataset_graph(obj), obj.element_spec)
+            parts = pipelines.portable(obj)
+            self.met_state |= parts.has_resources
+            self.met_input |= parts.has_resources or bool(parts.callables)
+            return pipelines.rebuild, (parts, obj.element_spec)
+        if "_GeneratorState" in keras_private.ancestry(obj):
+            return pipelines.reduce_generator_state(obj)
         recipe = self._recipes.reduce(obj)
-        self.met_state = self._recipes.met_state
+        self.met_state |= self._recipes.met_state
         return recipe

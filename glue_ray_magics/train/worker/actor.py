@@ -84,6 +84,7 @@ class Worker:
 
     def begin(self, cell: Cell) -> None:
         self._rank.start_cell(cell.number)
+        self._workspace.state.expect_cell(cell)
         self._submit(lambda: self._run(cell))
 
     def poll(self, answers: dict[int, Any]) -> tuple[list[Event], Status]:
@@ -167,7 +168,7 @@ class Worker:
         )
         with rank.doing("receiving variables"), self._members.receiving(cell):
             workspace.receive(cell)
-        with self._members.running(cell):
+        with workspace.state.running(), self._members.running(cell):
             workspace.execute()
 
     def _is_busy(self) -> bool:

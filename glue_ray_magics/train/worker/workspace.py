@@ -14,6 +14,7 @@ from glue_ray_magics.train.core.framework import Framework
 from glue_ray_magics.train.core.messages import RESULT, Cell, Returns, Snapshot
 from glue_ray_magics.train.core.packing import Fingerprint, Packed, Packer, remember_source
 from glue_ray_magics.train.errors import TravelError
+from glue_ray_magics.train.worker.rank_state import RankState
 
 _MISSING = object()
 
@@ -49,6 +50,7 @@ class Workspace:
         """Only a workspace that `reports`, rank 0's, keeps track of changes in place."""
         self.namespace: dict[str, Any] = {"__name__": "__main__"}
         self.packer = Packer(self.namespace, frameworks)
+        self.state = RankState(frameworks, is_chief=reports)
         self._reports = reports
         self._fingerprints: dict[str, Fingerprint] = {}
         self._before: dict[str, Any] = {}
@@ -58,6 +60,7 @@ class Workspace:
     def receive(self, cell: Cell) -> None:
         self._cell, self._stored, self._result = cell, set(), None
         self._before = dict(self.namespace)
+        self.state.settle()
         for name in (*cell.drop, *cell.payloads):
             self.namespace.pop(name, None)
             self._fingerprints.pop(name, None)
@@ -114,6 +117,7 @@ class Workspace:
     def collect(self) -> Returns:
         """What the cell assigned or changed."""
         cell, assigned, returns = self._cell, self.assigned(), Returns()
+        returns.state = self.state.changed()
         returns.deleted = sorted(self._before.keys() - self.namespace.keys() - self.packer.reserved)
         candidates = self._wanted(assigned | cell.usage.reads)
         read: dict[str, Any] = {}
@@ -125,6 +129,9 @@ class Workspace:
                 if name in assigned:
                     is_routine = isinstance(error, UnpicklableError) and error.is_routine
                     returns.stayed[name] = "" if is_routine else str(error)
+                continue
+            if packed.is_input and name in assigned and "rank" in cell.usage.reads:
+                returns.stayed[name] = "each rank has made its own"
                 continue
             self._fingerprints[name] = packed.fingerprint()
             changed = name in assigned or self._fingerprints[name] != before

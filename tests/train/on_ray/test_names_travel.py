@@ -85,8 +85,7 @@ def test_what_cannot_travel_stays_on_the_workers(shell):
     ("value", "advice"),
     [
         ("(n for n in [])", "Create it inside the cell"),
-        ("tf.data.Dataset.from_generator(lambda: [1], tf.int32)", "Build the pipeline inside"),
-        ("tf.data.Dataset.range(2).map(lambda n, v=tf.Variable(1): v + 1)", "Build the pipeline"),
+        ("tf.data.Dataset.from_generator(lambda g=(n for n in []): g, tf.int32)", "Create it"),
         ("keras.Input((1,))", "Make the model"),
     ],
 )
