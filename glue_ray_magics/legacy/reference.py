@@ -14,9 +14,15 @@ _INTRODUCTION = """\
 
 <!-- Written by `python -m glue_ray_magics.legacy.reference`; edit legacy/names.py. -->
 
-A session provides these names of Ray 2.0 to 2.4 on today's Ray, on the driver and on every worker.
-One line says so when the first is used, and `%legacy_ray off` turns them off. On a Ray that still
-has them, nothing is changed. [Moving from Glue](moving-from-glue.md) gives the steps.
+Look up a name of Ray 2.0 to 2.4 here to find what replaces it. Until you change it, it still works:
+
+```python
+from ray.air import session  # session.report is today's ray.train.report
+```
+
+A session provides these names on today's Ray, on the driver and on every worker. One line says so
+when the first is used, and `%legacy_ray off` turns them off. On a Ray that still has them, nothing
+is changed. [Moving from Glue](moving-from-glue.md) gives the steps.
 
 A run is *old-style* when its trainer or `Tuner` is given a `ray.air` config or a removed argument.
 An old-style trainer runs on Ray Train V1, and any other on V2."""

@@ -35,13 +35,37 @@ _ACTIONS: dict[str, list[_Row]] = {
         ("%download PATH [DEST]", "Copy a file or folder from the session."),
     ],
     "On the session": [
-        ("%%distributed", "Run the cell on a group of workers that share a TensorFlow strategy."),
+        ("%%distributed", "Run the cell on every worker, and share its training among them."),
         ("%stacks", "Show what the session and its workers are doing now."),
         ("%pip install PACKAGE...", "Add packages to the running session."),
         ("%matplot plt", "Show the current Matplotlib figure."),
         ("%plotly FIGURE", "Show a Plotly figure."),
     ],
 }
+
+_OPENING = """\
+Look up any magic or setting here, or with `%help` in a notebook. Give settings before the first
+cell with code:
+
+```ipython
+%number_of_workers 4     # set it
+%number_of_workers       # show its value, and where that came from
+%help number_of_workers
+```"""
+
+_DISTRIBUTED = """\
+## %%distributed
+
+Options apply to their own cell. [Training](training.md) has examples.
+
+| Option | Meaning |
+|---|---|
+| `--workers N` | The number of workers. Default: one per node, up to `%number_of_workers`. |
+| `--cpus N` | Threads per worker. Default: the node's, divided among its workers. |
+| `--gpus N` | GPUs per worker. Default: 1 if the cluster has enough, else 0. |
+| `--no-check` | Do not compare steps with the whole batch's. The result may then differ. |
+| `--no-scope` | Do not share the models that the cell builds: each worker has its own. |
+| `--restart` | Start new workers first. |"""
 
 _PRECEDENCE = """\
 A setting comes from its magic or `%%configure`, else from `GLUE_RAY_<NAME>` (such as
@@ -117,6 +141,7 @@ def page() -> str:
     blocks = [
         "# Magics",
         "<!-- Written by `python -m glue_ray_magics.notebook.magics.reference`; edit that. -->",
+        _OPENING,
     ]
     for title, rows in _sections().items():
         blocks += [f"## {title}", _usage_table(rows)]
@@ -138,6 +163,7 @@ def page() -> str:
         "looks like one of AWS's.",
         _table(("Setting", "Takes", "Other variables", "Also in `%%configure` as"), sources),
         _TYPING,
+        _DISTRIBUTED,
     ]
     return "\n\n".join(blocks) + "\n"
 
