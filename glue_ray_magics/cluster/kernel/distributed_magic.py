@@ -7,7 +7,7 @@ import sys
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from glue_ray_magics.common import seeding
+from glue_ray_magics.common import surroundings
 from glue_ray_magics.link.errors import SettingError
 
 if TYPE_CHECKING:
@@ -93,6 +93,9 @@ def _hint_at_mixed_keras(result: Any) -> None:
 def register(shell: Any, number_of_workers: int) -> None:
     # In the environment, where TFTrainer and TFEstimator find it too.
     os.environ["GLUE_RAY_NODE_LIMIT"] = str(number_of_workers)
-    seeding.watch()
+    here = surroundings.here()
+    here.lead()
+    shell.events.register("pre_execute", here.modules.expect_reloads)
+    shell.events.register("post_execute", here.modules.note_imports)
     shell.register_magic_function(_Magic(shell).distributed, "cell", "distributed")
     shell.events.register("post_run_cell", _hint_at_mixed_keras)

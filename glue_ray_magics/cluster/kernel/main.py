@@ -29,6 +29,7 @@ from glue_ray_magics.cluster.kernel.output.streams import CellStream
 from glue_ray_magics.cluster.kernel.session_kernel import SessionKernel
 from glue_ray_magics.cluster.kernel.transfers import transfer_service
 from glue_ray_magics.cluster.kernel_pipes import Connected, Interrupted, KernelOrders, encode_report
+from glue_ray_magics.cluster.nodes import forks
 from glue_ray_magics.common.session_log import SessionLog
 from glue_ray_magics.link.calls import KERNEL_SOCKET
 from glue_ray_magics.link.session_calls import USAGE
@@ -100,6 +101,7 @@ def _equip(kernel: SessionKernel, spec: SessionSpec, folder: Path) -> None:
     magics.register(shell, kernel.worker_output, spec.notebook_magics)
     distributed_magic.register(shell, spec.number_of_workers)
     pip_magic.register(shell)
+    forks.end_quietly()
     if spec.keras_version == 3:
         keras_notice.install()
     service.serve(

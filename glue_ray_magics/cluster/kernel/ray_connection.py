@@ -13,6 +13,8 @@ from typing import Any
 import ray
 
 from glue_ray_magics.cluster import ray_private
+from glue_ray_magics.cluster.nodes.node_folder import PREFIX
+from glue_ray_magics.cluster.nodes.task_surroundings import Labeller
 
 _RECONNECT_ARGUMENTS = ("runtime_env", "namespace", "job_config")
 _HARMLESS_ARGUMENTS = (
@@ -38,6 +40,10 @@ def connect() -> None:
     _connect({})
     ray_private.require_connected_worker()
     ray.init = _init
+    labeller = Labeller(_own_runtime_env().get("env_vars", {}).get(PREFIX))
+    ray_private.adjust_submitted_runtime_envs(
+        lambda own: _extended(labeller.label(own, _options.get("runtime_env")))
+    )
 
 
 def shows_worker_output() -> bool:
@@ -49,8 +55,6 @@ def extend_runtime_env(changes: Mapping[str, Any]) -> None:
 
     `env_vars` accumulate; any other key replaces what an earlier call gave for it.
     """
-    if not _extension:
-        ray_private.adjust_submitted_runtime_envs(_extended)
     variables = {**_extension.get("env_vars", {}), **changes.get("env_vars", {})}
     _extension.update(changes, env_vars=variables)
 
@@ -67,6 +71,8 @@ def merge_runtime_envs(base: Mapping[str, Any], over: Mapping[str, Any]) -> dict
 
 
 def _extended(own: dict[str, Any]) -> dict[str, Any]:
+    if not _extension:
+        return own
     if "py_modules" in _extension or "py_modules" in own:
         # Ray replaces the job's list rather than adding to it, and ours may be in that list.
         job = ray.get_runtime_context().runtime_env
@@ -76,10 +82,14 @@ def _extended(own: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in merge_runtime_envs(base, own).items() if value}
 
 
+def _own_runtime_env() -> dict[str, Any]:
+    ours: dict[str, Any] = json.loads(os.environ.get("GLUE_RAY_RUNTIME_ENV", "{}"))
+    return ours
+
+
 def _connect(options: dict[str, Any]) -> None:
     global _context, _options
-    ours = json.loads(os.environ.get("GLUE_RAY_RUNTIME_ENV", "{}"))
-    runtime_env = merge_runtime_envs(ours, options.get("runtime_env") or {})
+    runtime_env = merge_runtime_envs(_own_runtime_env(), options.get("runtime_env") or {})
     _context = _stock_init(address=_address, **{**options, "runtime_env": runtime_env or None})
     _options = _copy_of(options)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import sys
 
@@ -17,12 +18,23 @@ def setup() -> None:
 
     _offer_old_names()
     enter_working_dir()
+    _follow_the_session()
     # For %stacks. A process that lacks this handler ignores the signal.
     faulthandler.register(signal.SIGURG, file=2)
     if not os.environ.get(FRAMEWORK_LOGS):
         from glue_ray_magics.cluster import chatter
 
         chatter.divert_loggers(chatter.write_marked)
+
+
+@functools.cache
+def _follow_the_session() -> None:
+    from glue_ray_magics.cluster.nodes import forks, task_surroundings
+    from glue_ray_magics.cluster.nodes.node_folder import PREFIX
+    from glue_ray_magics.common.after_import import after_import
+
+    forks.end_quietly()
+    after_import("ray", lambda ray: task_surroundings.follow(os.environ.get(PREFIX)))
 
 
 def _offer_old_names() -> None:

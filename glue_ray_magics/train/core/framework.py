@@ -122,6 +122,13 @@ class Framework(ABC):
         """What the library keeps for the whole process, such as its seed. Asked in each process."""
         return []
 
+    def registrations(self) -> dict[str, object]:
+        """What users have registered with the library, such as classes that it can then load.
+
+        Unpickling a value repeats its registration. Its key is the same for as long as that is.
+        """
+        return {}
+
     def worker_environment(self) -> dict[str, str]:
         """Asked in the session as a group starts: the variables that its workers need."""
         return {}

@@ -17,6 +17,7 @@ class Call(Enum):
     """The session's calls to a worker. Each value is the method of `Worker` that answers."""
 
     PROCESS_ID = "process_id"
+    HAS_IMPORTED = "has_imported"
     JOIN = "join"
     BEGIN = "begin"
     POLL = "poll"
@@ -53,6 +54,9 @@ class Cell:
     # Libraries' process-wide settings. They include environment variables, so are never shown.
     state: dict[str, dict[Any, Any]] = field(default_factory=dict, repr=False)
     libraries: frozenset[str] = frozenset()  # those with settings that the session has imported
+    home: str = ""  # the session's own folder
+    registrations: dict[str, Packed] = field(default_factory=dict)  # those that the workers lack
+    on_request: frozenset[str] = frozenset()  # the session's other names; see `NameWanted`
 
 
 @dataclass
@@ -158,6 +162,13 @@ class ReadFiles:
 
 
 @dataclass
+class NameWanted:
+    """Asks for a name that was looked up in `__main__`, and for those that its code reads."""
+
+    name: str
+
+
+@dataclass
 class Failure:
     """The exception that ended a cell on one rank."""
 
@@ -196,6 +207,7 @@ Event = Union[
     FitEnded,
     WriteFiles,
     ReadFiles,
+    NameWanted,
     Finished,
     Question,
 ]
@@ -210,3 +222,5 @@ class Returns:
     stayed: dict[str, str] = field(default_factory=dict)  # why; empty if not worth a notice
     result_text: str | None = None  # for a last value that cannot travel
     state: dict[str, dict[Any, Any]] = field(default_factory=dict, repr=False)  # as in `Cell`
+    registrations: dict[str, Packed] = field(default_factory=dict)
+    directory: str | None = None  # if the cell has changed it

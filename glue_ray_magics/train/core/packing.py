@@ -97,6 +97,14 @@ class Packer:
         values = (framework.value_of(variable) for framework in self.frameworks)
         return next((value for value in values if value is not None), None)
 
+    def registrations(self) -> dict[str, object]:
+        """See `Framework.registrations`. No key is an identifier, so none joins the namespace."""
+        return {
+            f"<{framework.name}> {key}": registration
+            for framework in self.frameworks
+            for key, registration in framework.registrations().items()
+        }
+
     def pack(self, value: Any, read: dict[str, Any] | None = None) -> Packed:
         """`read` caches variables' values across calls, for values that share a model."""
         read = {} if read is None else read
@@ -126,7 +134,7 @@ class Packer:
             for name, packed in payloads.items():
                 for filename, lines in packed.sources.items():
                     remember_source(filename, lines)
-                reset = _destination.set((self.namespace, packed))
+                reset = _destination.set((self, packed))
                 try:
                     # Copied, since the object store's memory is read-only.
                     buffers = [np.array(buffer) for buffer in packed.buffers]
@@ -173,6 +181,7 @@ class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
         super().__init__(file, protocol=5, buffer_callback=keep)
         self.reducers = [framework.reducer(packer.registry) for framework in packer.frameworks]
         self._namespace = packer.namespace
+        self._registry = packer.registry
         self._packed = packed
 
     def reducer_override(self, obj: Any) -> Any:
@@ -181,6 +190,8 @@ class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
             # cloudpickle drops the file's name, by which tracebacks and AutoGraph find the source.
             self._note_source(obj.co_filename)
             return _code_from, (obj.co_filename, self.dispatch_table[cls](obj))
+        if issubclass(cls, type):
+            self._note_name(obj)
         if cls is types.FunctionType:
             if obj.__globals__ is self._namespace:
                 return self._reduce_function(obj)
@@ -208,6 +219,13 @@ class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
         if len(entry) == 4 and entry[1] is None:
             self._packed.sources[filename] = entry[2]
 
+    def _note_name(self, definition: Any) -> bool:
+        """`pickle` works only on a class or function that is also found under its own name."""
+        is_named = self._namespace.get(definition.__name__) is definition
+        if is_named and definition.__module__ == "__main__":
+            self._packed.usage |= names.Usage(reads=frozenset([definition.__name__]))
+        return is_named
+
     def _reduce_function(self, function: types.FunctionType) -> Any:
         code = function.__code__
         self._packed.usage |= names.usage_of(code)
@@ -218,12 +236,12 @@ class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
             except ValueError:
                 continue  # not assigned yet
         fields = {name: getattr(function, name) for name in _FUNCTION_FIELDS}
-        return _blank_function, (code,), (fields, contents), None, None, _fill_function
+        is_shared = self._note_name(function) and not function.__closure__
+        token = self._registry.token_of(function) if is_shared else None
+        return _blank_function, (code, token), (fields, contents), None, None, _fill_function
 
 
-_destination: contextvars.ContextVar[tuple[dict[str, Any], Packed]] = contextvars.ContextVar(
-    "destination"
-)
+_destination: contextvars.ContextVar[tuple[Packer, Packed]] = contextvars.ContextVar("destination")
 
 
 def _ray_object(index: int) -> Any:
@@ -235,9 +253,16 @@ def _code_from(filename: str, recipe: tuple[Any, tuple[Any, ...]]) -> Any:
     return make(*arguments).replace(co_filename=filename)
 
 
-def _blank_function(code: types.CodeType) -> types.FunctionType:
-    closure = tuple(types.CellType() for _ in code.co_freevars)
-    return types.FunctionType(code, _destination.get()[0], closure=closure)
+def _blank_function(code: types.CodeType, token: str | None) -> types.FunctionType:
+    """With a token, all the values that hold a function get the same one."""
+    packer = _destination.get()[0]
+    function: types.FunctionType | None = packer.registry.find(token) if token else None
+    if function is None or function.__code__ != code:
+        closure = tuple(types.CellType() for _ in code.co_freevars)
+        function = types.FunctionType(code, packer.namespace, closure=closure)
+        if token:
+            packer.registry.remember(token, function)
+    return function
 
 
 def _fill_function(function: Any, state: tuple[dict[str, Any], dict[int, Any]]) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from glue_ray_magics.common import seeding
+from glue_ray_magics.common import surroundings
 
 Entries = dict[Any, Any]
 
@@ -33,52 +33,14 @@ class Setting:
     # own value of an entry until the session changes that entry.
     in_lockstep: bool = False
     comes_back: bool = True  # whether the session takes what a cell has changed on rank 0
-
-
-def _write_python_random(entries: Entries) -> None:
-    if "state" in entries:
-        random.setstate(entries["state"])
-    if "seeded" in entries:
-        seeding.note("random", entries["seeded"])
+    affects_imports: bool = False  # so is written before any value is rebuilt
 
 
 def _write_numpy_random(entries: Entries) -> None:
-    if "state" in entries:
-        kind = entries["state"]["bit_generator"]
-        if kind != np.random.get_state(legacy=False)["bit_generator"]:
-            np.random.set_bit_generator(getattr(np.random, kind)())
-        np.random.set_state(entries["state"])
-    if "seeded" in entries:
-        seeding.note("numpy.random", entries["seeded"])
-
-
-# The global generators. A rank may keep a stream of its own for one that was never seeded.
-GENERATORS = (
-    Setting(
-        "Python's random state",
-        "random",
-        lambda: {"state": random.getstate(), "seeded": seeding.is_seeded("random")},
-        _write_python_random,
-        in_lockstep=True,
-    ),
-    Setting(
-        "NumPy's random state",
-        "numpy",
-        lambda: {
-            "state": np.random.get_state(legacy=False),
-            "seeded": seeding.is_seeded("numpy.random"),
-        },
-        _write_numpy_random,
-        in_lockstep=True,
-    ),
-)
-
-
-def fresh_state(generator: Setting) -> Any:
-    """A state for one of `GENERATORS` that no other process has."""
-    if generator.module == "random":
-        return random.Random().getstate()
-    return np.random.RandomState().get_state(legacy=False)
+    kind = entries["state"]["bit_generator"]
+    if kind != np.random.get_state(legacy=False)["bit_generator"]:
+        vars(np.random)["set_bit_generator"](getattr(np.random, kind)())  # it has no stub
+    np.random.set_state(entries["state"])
 
 
 def _write_numpy_printing(entries: Entries) -> None:
@@ -136,7 +98,12 @@ def _write_log_levels(entries: Entries) -> None:
 
 
 def common_settings() -> list[Setting]:
+    here = surroundings.here()
     return [
+        Setting(
+            "environment variables", "os", here.variables, here.take_variables, affects_imports=True
+        ),
+        Setting("sys.path", "sys", here.path, here.take_path, affects_imports=True),
         Setting(
             "NumPy's print options",
             "numpy",
@@ -153,5 +120,18 @@ def common_settings() -> list[Setting]:
         ),
         # Workers quieten some loggers for themselves, which the session must not take over.
         Setting("logging levels", "logging", _read_log_levels, _write_log_levels, comes_back=False),
-        *GENERATORS,
+        Setting(
+            "Python's random state",
+            "random",
+            lambda: {"state": random.getstate()},
+            lambda entries: random.setstate(entries["state"]),
+            in_lockstep=True,
+        ),
+        Setting(
+            "NumPy's random state",
+            "numpy",
+            lambda: {"state": np.random.get_state(legacy=False)},
+            _write_numpy_random,
+            in_lockstep=True,
+        ),
     ]

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
 import sys
 import types
 from dataclasses import dataclass, field
 from typing import Any
 
+from glue_ray_magics.common import surroundings
 from glue_ray_magics.common.cloud_pickle import UnpicklableError
 from glue_ray_magics.train.core import packing
 from glue_ray_magics.train.core.messages import RESULT, Returns
@@ -28,8 +31,21 @@ class Shipment:
     modes: dict[str, str] = field(default_factory=dict)
     state: State = field(default_factory=dict, repr=False)
     libraries: frozenset[str] = frozenset()
+    registrations: dict[str, Packed] = field(default_factory=dict)
+    on_request: frozenset[str] = frozenset()
     # Could not be sent, but the cell may assign them before it reads them.
     withheld: dict[str, TravelError] = field(default_factory=dict)
+
+
+@dataclass
+class _Needs:
+    """The session's names that some code needs, as they are now."""
+
+    seen: set[str]
+    packs: dict[str, Packed] = field(default_factory=dict)
+    marks: dict[str, Fingerprint] = field(default_factory=dict)
+    withheld: dict[str, TravelError] = field(default_factory=dict)
+    read: dict[str, Any] = field(default_factory=dict)  # see `Packer.pack`
 
 
 class Mirror:
@@ -50,9 +66,13 @@ class Mirror:
         self._process = ProcessState(packer.frameworks)
         self._agreed: State = {}  # the session's settings, as the workers last heard of them
         self._offered: State = {}
+        # Each registration and what its code mentions. Holding it keeps its key from being reused.
+        self._registered: dict[str, tuple[object, Usage]] = {}
+        self._workers_registered: set[str] = set()
+        self._reloads: dict[str, int] = {}
 
     def forget_workers(self) -> None:
-        self._agreed = {}
+        self._agreed, self._workers_registered = {}, set()
         self._marks, self._shared, self.only_on_workers = {}, set(), set()
 
     def forget(self, names: set[str]) -> None:
@@ -63,31 +83,29 @@ class Mirror:
             if name in self.only_on_workers or not (name in names or mark.stateful)
         }
 
+    def reloaded_modules(self) -> list[str]:
+        """Those that the session has reloaded since this was last asked."""
+        modules = surroundings.here().modules
+        modules.expect_reloads()
+        modules.look()
+        before, self._reloads = self._reloads, dict(modules.reloads)
+        return sorted(name for name, count in self._reloads.items() if count != before.get(name))
+
     def prepare(self, names: CellNames) -> Shipment:
-        shipment, packs, marks = Shipment(), {}, {}
+        shipment, needs = Shipment(), _Needs(set(self._packer.reserved))
         self._offered = self._process.read()
         shipment.state = self._process.changes(self._agreed, self._offered)
         libraries = {setting.module for setting in self._process.settings.values()}
-        shipment.libraries = frozenset(libraries & sys.modules.keys())
-        read: dict[str, Any] = {}
-        usage, seen = names.usage, set(self._packer.reserved)
-        while pending := usage.reads - seen:
-            name = min(pending)
-            seen.add(name)
-            if name in self.only_on_workers:
-                made_with = self._made_with.get(name, Usage())
-                usage |= Usage(made_with.reads & self._packer.reserved, made_with.words)
-            if name.startswith("__") or not self._has(name):
-                continue
-            packed, marks[name] = self._mark(name, read)
-            if isinstance(packed, Packed):
-                packs[name] = packed
-                usage |= packed.usage
-            elif marks[name] != self._marks.get(name):
-                shipment.withheld[name] = _cannot_travel(name, self._namespace[name], packed)
-        for name in sorted(shipment.withheld.keys() - names.assigns):
-            raise shipment.withheld[name]
-        shipment.usage = usage
+        shipment.libraries = frozenset(name for name in libraries if name in sys.modules)
+        usage = self._follow(names.usage, needs)
+        for name in sorted(needs.withheld.keys() - names.assigns):
+            raise needs.withheld[name]
+        # The cell may never use a registered class, so what that reads neither fails the cell nor
+        # decides its mode.
+        possible = self._follow(self._pack_registrations(shipment), needs)
+        shipment.usage = usage | Usage(possible.reads - self._packer.reserved)
+        shipment.withheld, packs, marks = needs.withheld, needs.packs, needs.marks
+        shipment.on_request = frozenset(self._namespace.keys() - needs.seen)
         for framework in self._packer.frameworks:
             if (mode := framework.mode_for(usage)) is not None:
                 shipment.modes[framework.name] = mode
@@ -105,9 +123,50 @@ class Mirror:
                 shipment.imports += packing.submodules(self._namespace[name], usage.words)
         return shipment
 
+    def answer(self, name: str) -> dict[str, Packed]:
+        """For `NameWanted`. Only some ranks may ask, so none is taken to be in step after it."""
+        needs = _Needs({*self._packer.reserved, *self._last.usage.reads})
+        self._follow(Usage(frozenset([name])), needs)
+        payloads = {n: needs.packs[n] for n in needs.packs if needs.marks[n] != self._marks.get(n)}
+        self._shared |= payloads.keys()
+        self.only_on_workers -= payloads.keys()
+        for each in payloads:
+            self._marks.pop(each, None)
+        return payloads
+
+    def _follow(self, usage: Usage, needs: _Needs) -> Usage:
+        """Pack the names that are read, and those that their code reads. Returns all it uses."""
+        while pending := usage.reads - needs.seen:
+            name = min(pending)
+            needs.seen.add(name)
+            if name in self.only_on_workers:
+                made_with = self._made_with.get(name, Usage())
+                usage |= Usage(made_with.reads & self._packer.reserved, made_with.words)
+            if name.startswith("__") or not self._has(name):
+                continue
+            packed, needs.marks[name] = self._mark(name, needs.read)
+            if isinstance(packed, Packed):
+                needs.packs[name] = packed
+                usage |= packed.usage
+            elif needs.marks[name] != self._marks.get(name):
+                needs.withheld[name] = _cannot_travel(name, self._namespace[name], packed)
+        return usage
+
+    def _pack_registrations(self, shipment: Shipment) -> Usage:
+        """Add those that the workers lack. Returns the names that any of them reads."""
+        known, self._registered = self._registered, {}
+        for key, registration in self._packer.registrations().items():
+            usage = known[key][1] if key in known else Usage()
+            if key not in known or key not in self._workers_registered:
+                with contextlib.suppress(Exception):  # a cell that names it is told why
+                    shipment.registrations[key] = self._packer.pack(registration)
+                    usage = shipment.registrations[key].usage
+            self._registered[key] = registration, usage
+        return Usage(frozenset().union(*(usage.reads for _, usage in self._registered.values())))
+
     def sent(self, shipment: Shipment) -> None:
         self._last = Shipment(usage=shipment.usage, modes=shipment.modes)
-        self._agreed = self._offered
+        self._agreed, self._workers_registered = self._offered, set(self._registered)
         if any(mark.stateful for mark in shipment.marks.values()):
             self.forget(set())
         for name in shipment.drop:
@@ -121,6 +180,11 @@ class Mirror:
 
         Returns the value of the cell's last expression, and why each name that stayed did so.
         """
+        if returns.directory is not None:
+            with contextlib.suppress(OSError):  # it may exist only on rank 0's node
+                os.chdir(returns.directory)
+        self._take_settings(returns.state, before_values=True)
+        self._packer.unpack(returns.registrations, in_place=True)
         loaded, failed = self._packer.unpack(returns.payloads, in_place=True)
         result = loaded.pop(RESULT, None)
         failed.pop(RESULT, None)
@@ -137,16 +201,18 @@ class Mirror:
             self._marks.pop(name, None)
             if name in self._namespace and name not in uneven:
                 self._marks[name] = self._mark(name, read)[1]
-        self._take_settings(returns.state)
+        # Rebuilding a model has drawn random numbers and layers' names.
+        self._take_settings(returns.state, before_values=False)
         return result, stayed
 
-    def _take_settings(self, changes: State) -> None:
-        """This comes last, since rebuilding a model draws random numbers and layers' names."""
+    def _take_settings(self, state: State, before_values: bool) -> None:
+        settings = self._process.settings
+        changes = {n: state[n] for n in state if settings[n].affects_imports == before_values}
         self._process.expect(changes)
         self._process.settle()
         for name in changes:
-            if not self._process.settings[name].in_lockstep:
-                self._agreed[name] = self._process.entries(self._process.settings[name])
+            if not settings[name].in_lockstep:
+                self._agreed[name] = self._process.entries(settings[name])
 
     def restore(self, payloads: dict[str, Packed]) -> set[str]:
         """Take in a model's snapshot. Returns the names that the session now has from it."""

@@ -9,6 +9,7 @@ from typing import Any
 
 import ray
 
+from glue_ray_magics.common import surroundings
 from glue_ray_magics.train.core import names
 from glue_ray_magics.train.core.framework import Framework
 from glue_ray_magics.train.core.messages import Call, Cell, Progress, Returns
@@ -78,8 +79,11 @@ class Runner:
             bring_back,
             state=shipment.state,
             libraries=shipment.libraries,
+            home=surroundings.here().home,
+            registrations=shipment.registrations,
+            on_request=shipment.on_request,
         )
-        supervisor = Supervisor(group, self._screen, patience)
+        supervisor = Supervisor(group, self._screen, patience, self._mirror.answer)
         try:
             self._mirror.sent(shipment)
             supervisor.run(cell)
@@ -119,6 +123,7 @@ class Runner:
             self._screen.notice(text)
 
     def _retire_unfit_group(self, shape: Shape) -> None:
+        reloaded = self._mirror.reloaded_modules()
         if self.group is None:
             return
         death = self.group.find_death()
@@ -126,6 +131,12 @@ class Runner:
             self.stop(f"{death} Restarting the workers.")
         elif shape != self.group.shape and not self._would_match(shape, self.group):
             self.stop("This cell asks for a different group, so the workers restart.")
+        elif reloaded:
+            # Reloading there would miss the subclasses, instances and traces of the old code.
+            answers = self.group.ask_all(Call.HAS_IMPORTED, 30, reloaded) or [reloaded]
+            copies = surroundings.here().modules.outdated_copies.intersection(reloaded)
+            if stale := ", ".join(sorted(copies.union(*answers))):
+                self.stop(f"The code of {stale} has changed, so the workers restart.")
 
     def _would_match(self, shape: Shape, group: Group) -> bool:
         nodes, limit = placement.live_nodes(), placement.node_limit()

@@ -47,7 +47,14 @@ class Fit:
 class Supervisor:
     """Polls the ranks during one cell and acts on their events. The runner makes one per cell."""
 
-    def __init__(self, group: Group, screen: Screen, stall_seconds: float) -> None:
+    def __init__(
+        self,
+        group: Group,
+        screen: Screen,
+        stall_seconds: float,
+        pack_name: Callable[[str], dict[str, Packed]],
+    ) -> None:
+        self._pack_name = pack_name
         self._group = group
         self._screen = screen
         size = len(group.workers)
@@ -189,6 +196,8 @@ class Supervisor:
             session_files.write_files(event)
         elif isinstance(event, m.ReadFiles):
             return session_files.read_files(event)
+        elif isinstance(event, m.NameWanted):
+            return self._pack_name(event.name)
         elif isinstance(event, m.Finished):
             self.finished[rank] = event
             self._watch.finish(rank, time.monotonic())

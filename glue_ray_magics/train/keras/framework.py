@@ -15,7 +15,7 @@ from glue_ray_magics.keras_state import keras_private, pickling
 from glue_ray_magics.train.core.framework import Framework, Member, Reducer
 from glue_ray_magics.train.core.names import Usage
 from glue_ray_magics.train.core.settings import Setting
-from glue_ray_magics.train.keras import pipelines, process_state, tf_private
+from glue_ray_magics.train.keras import custom_objects, pipelines, process_state, tf_private
 
 if TYPE_CHECKING:
     from glue_ray_magics.train.worker.host import Host
@@ -50,6 +50,9 @@ class KerasFramework(Framework):
 
     def settings(self) -> list[Setting]:
         return process_state.settings()
+
+    def registrations(self) -> dict[str, object]:
+        return custom_objects.registrations()
 
     def worker_environment(self) -> dict[str, str]:
         """Makes a worker's `tf.keras` the session's."""

@@ -90,6 +90,7 @@ def _take_apart(dataset: Any) -> Portable:
     parts.has_resources = any("HashTable" in n.op or n.op == "VarHandleOp" for n in graph.node)
     parts.variables = _cut_out_variables(graph, parts.captures)
     for node in _python_calls(graph):
+        node.device = ""  # TensorFlow's stripping leaves a `py_function` a malformed one
         token = node.attr["token"].s
         parts.callables[token] = _python_functions().get(token.decode())
         if parts.callables[token] is None:

@@ -64,6 +64,13 @@ def is_keras_3(package: str) -> bool:
     return not sys.modules[package].__version__.startswith("2.")
 
 
+def custom_object_tables(package: str) -> tuple[dict[str, Any], dict[Any, str]]:
+    """The registered objects by the name that they are loaded by, and the reverse for saving."""
+    module = keras_module(package, "saving.object_registration")
+    prefix = "" if is_keras_3(package) else "_"
+    return module.get_custom_objects(), getattr(module, f"{prefix}GLOBAL_CUSTOM_NAMES")
+
+
 @functools.cache
 def _tensorflow_table() -> _Table:
     import tensorflow as tf

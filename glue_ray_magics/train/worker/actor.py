@@ -68,10 +68,13 @@ class Worker:
     def process_id(self) -> int:
         return os.getpid()
 
+    def has_imported(self, modules: list[str]) -> list[str]:
+        return [name for name in modules if name in sys.modules]
+
     def join(self, index: int, workers: list[Any], frameworks: Sequence[Framework]) -> None:
         self._peers = workers  # On old Ray, a method does not keep its actor's handle alive.
         self._rank = Rank(index, [worker.deliver.remote for worker in workers])
-        self._workspace = Workspace(frameworks, reports=self._rank.is_chief)
+        self._workspace = Workspace(frameworks, self._rank)
         self._files = SessionFiles(self._rank)
         for framework in frameworks:
             framework.prepare_process(threads=int(os.environ["OMP_NUM_THREADS"]))
@@ -155,10 +158,7 @@ class Worker:
 
     def _execute(self, cell: Cell) -> None:
         rank, workspace = self._rank, self._workspace
-        if os.path.isdir(cell.directory):
-            os.chdir(cell.directory)
-            if cell.directory not in sys.path:
-                sys.path.append(cell.directory)
+        workspace.state.settle()  # first, since a library reads its variables as it is imported
         workspace.namespace.update(
             rank=rank.index,
             world_size=rank.size,
@@ -168,7 +168,8 @@ class Worker:
         )
         with rank.doing("receiving variables"), self._members.receiving(cell):
             workspace.receive(cell)
-        with workspace.state.running(), self._members.running(cell):
+        workspace.state.start_cell()
+        with self._members.running(cell):
             workspace.execute()
 
     def _is_busy(self) -> bool:

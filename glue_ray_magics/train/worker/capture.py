@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import contextlib
 import io
+import os
 import sys
 from collections.abc import Iterator
 from typing import Any, TextIO
@@ -29,11 +30,12 @@ class _Stream(io.TextIOBase):
     def __init__(self, name: str, original: TextIO) -> None:
         self._name = name
         self._original = original
+        self._pid = os.getpid()
 
     def write(self, text: str) -> int:
         if not isinstance(text, str):
             raise TypeError(f"write() argument must be str, not {type(text).__name__}")
-        if _rank is None:
+        if _rank is None or os.getpid() != self._pid:  # nobody polls a forked child
             return self._original.write(text)
         _rank.outbox.send(Text(self._name, text))
         return len(text)

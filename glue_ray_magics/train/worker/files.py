@@ -12,6 +12,7 @@ import tempfile
 from pathlib import Path
 from typing import Any, Callable
 
+from glue_ray_magics.common import surroundings
 from glue_ray_magics.train.core.messages import ReadFiles, WriteFiles
 from glue_ray_magics.train.core.rank import Rank
 
@@ -76,6 +77,8 @@ class SessionFiles:
         return is_url(path) or any(map(Path(path).absolute().is_relative_to, self._local))
 
     def stage(self, path: str) -> Stage:
+        # The session follows a cell into another folder only once that cell has ended.
+        path = os.path.join(surroundings.here().moved_to() or "", path)
         self._stages.append(Stage(self._rank, tempfile.mkdtemp(prefix="glue-ray-"), path))
         return self._stages[-1]
 

@@ -6,15 +6,13 @@ import contextlib
 import random
 from collections.abc import Iterator, Sequence
 from types import ModuleType
-from typing import Any
 
 import numpy as np
 
-from glue_ray_magics.common import seeding
+from glue_ray_magics.common import surroundings
 from glue_ray_magics.train.core.framework import Framework
 from glue_ray_magics.train.core.messages import Cell
-from glue_ray_magics.train.core.process_state import ProcessState, State, encode
-from glue_ray_magics.train.core.settings import GENERATORS, Setting, fresh_state
+from glue_ray_magics.train.core.process_state import ProcessState, State
 
 
 class RankState(ProcessState):
@@ -26,49 +24,29 @@ class RankState(ProcessState):
         self._lockstep: State = {}
         self._before: State | None = None  # as the cell's own code began, on rank 0
         self._session_has: frozenset[str] = frozenset()
-        self._apart: list[Setting] = []  # the generators that the ranks do not share in this cell
-        self._own_streams: dict[str, Any] = {}
-        seeding.watch()
+        surroundings.here().lead()
         self.watch_imports()
 
     def expect_cell(self, cell: Cell) -> None:
         """Unlike the cell, this cannot be interrupted, so no change is lost."""
-        state = dict(cell.state)
-        self._apart = [
-            generator
-            for generator in GENERATORS
-            if "rank" in cell.usage.reads and not state[generator.name]["seeded"]
-        ]
-        for generator in () if self._is_chief else self._apart:
-            own = self._own_streams.get(generator.name) or encode(fresh_state(generator))
-            state[generator.name] = {"state": own, "seeded": False}
+        surroundings.here().take_home(cell.home)
+        surroundings.here().take_folder(cell.directory)
         self._lockstep = {
-            n: entries for n, entries in state.items() if self.settings[n].in_lockstep
+            name: entries for name, entries in cell.state.items() if self.settings[name].in_lockstep
         }
         self._session_has = cell.libraries
         self._before = None
-        self.expect(state)
+        self.expect(cell.state)
 
-    @contextlib.contextmanager
-    def running(self) -> Iterator[None]:
-        """Entered once the session's values are rebuilt, which has drawn numbers and names."""
+    def start_cell(self) -> None:
+        """Called once the session's values are rebuilt, which has drawn numbers and names."""
         self.expect(self._lockstep)
         self.settle()
         self._before = self.read() if self._is_chief else None
-        try:
-            yield
-        finally:
-            for generator in self._apart:
-                self._own_streams[generator.name] = self.entries(generator)["state"]
 
     def changed(self) -> State:
         """On rank 0, after a cell: what the session is to take over."""
-        if self._before is None:
-            return {}
-        changes = self.changes(self._before, self.read())
-        for generator in self._apart:
-            # A cell that reads `rank` may have seeded each rank differently.
-            del changes[generator.name]["seeded"]
+        changes = {} if self._before is None else self.changes(self._before, self.read())
         return {name: each for name, each in changes.items() if self.settings[name].comes_back}
 
     @contextlib.contextmanager

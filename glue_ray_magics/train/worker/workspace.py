@@ -5,15 +5,20 @@ from __future__ import annotations
 import ast
 import contextlib
 import importlib
+import os
+import threading
 import types
 from collections.abc import Iterator, MutableMapping, Sequence
 from typing import Any
 
+from glue_ray_magics.common import surroundings
 from glue_ray_magics.common.cloud_pickle import UnpicklableError
 from glue_ray_magics.train.core.framework import Framework
-from glue_ray_magics.train.core.messages import RESULT, Cell, Returns, Snapshot
+from glue_ray_magics.train.core.messages import RESULT, Cell, NameWanted, Returns, Snapshot
 from glue_ray_magics.train.core.packing import Fingerprint, Packed, Packer, remember_source
+from glue_ray_magics.train.core.rank import Rank
 from glue_ray_magics.train.errors import TravelError
+from glue_ray_magics.train.worker import main_module
 from glue_ray_magics.train.worker.rank_state import RankState
 
 _MISSING = object()
@@ -46,12 +51,15 @@ class _Recorder(MutableMapping[str, Any]):
 class Workspace:
     """The namespace that cells run in. The worker calls it before, for and after each cell."""
 
-    def __init__(self, frameworks: Sequence[Framework], reports: bool) -> None:
-        """Only a workspace that `reports`, rank 0's, keeps track of changes in place."""
-        self.namespace: dict[str, Any] = {"__name__": "__main__"}
+    def __init__(self, frameworks: Sequence[Framework], rank: Rank) -> None:
+        self._on_request: set[str] = set()
+        self._request_lock = threading.RLock()
+        self._rank, self._pid = rank, os.getpid()
+        self.namespace = main_module.install(self._request)
         self.packer = Packer(self.namespace, frameworks)
-        self.state = RankState(frameworks, is_chief=reports)
-        self._reports = reports
+        self.state = RankState(frameworks, rank.is_chief)
+        self._reports = rank.is_chief  # only rank 0 keeps track of changes in place
+        self._registered: dict[str, object] = {}
         self._fingerprints: dict[str, Fingerprint] = {}
         self._before: dict[str, Any] = {}
         self._stored: set[str] = set()
@@ -60,7 +68,7 @@ class Workspace:
     def receive(self, cell: Cell) -> None:
         self._cell, self._stored, self._result = cell, set(), None
         self._before = dict(self.namespace)
-        self.state.settle()
+        self.packer.unpack(cell.registrations, in_place=False)
         for name in (*cell.drop, *cell.payloads):
             self.namespace.pop(name, None)
             self._fingerprints.pop(name, None)
@@ -80,6 +88,7 @@ class Workspace:
             with contextlib.suppress(ImportError):
                 importlib.import_module(module)
         if self._reports:
+            self._registered = self.packer.registrations()
             read: dict[str, Any] = {}
             for name in self._wanted(set(cell.usage.reads)) - self._fingerprints.keys():
                 with contextlib.suppress(Exception):
@@ -98,10 +107,28 @@ class Workspace:
         tree = ast.parse(cell.source, cell.filename)
         last = tree.body.pop() if tree.body and _is_shown(tree.body[-1], cell.source) else None
         recorder = _Recorder(self.namespace, self._stored)
-        exec(compile(tree, cell.filename, "exec", dont_inherit=True), self.namespace, recorder)
-        if isinstance(last, ast.Expr):
-            code = compile(ast.Expression(last.value), cell.filename, "eval", dont_inherit=True)
-            self._result = eval(code, self.namespace, recorder)
+        self._on_request = set(cell.on_request)
+        try:
+            exec(compile(tree, cell.filename, "exec", dont_inherit=True), self.namespace, recorder)
+            if isinstance(last, ast.Expr):
+                code = compile(ast.Expression(last.value), cell.filename, "eval", dont_inherit=True)
+                self._result = eval(code, self.namespace, recorder)
+        finally:
+            self._on_request = set()
+
+    def _request(self, name: str) -> None:
+        """Bring a name up to date that the cell does not mention, unless it has set it."""
+        # A forked child has no line to the session.
+        if name not in self._on_request or os.getpid() != self._pid:
+            return
+        with self._request_lock:
+            if name in (wanted := self._on_request - self.assigned()):
+                offered: dict[str, Packed] = self._rank.outbox.ask(NameWanted(name))
+                payloads = {each: offered[each] for each in offered if each in wanted}
+                self._before.update(self.packer.unpack(payloads, in_place=False)[0])
+                self._on_request -= {name, *payloads}
+                for each in payloads:
+                    self._fingerprints.pop(each, None)
 
     def assigned(self) -> set[str]:
         rebound = {
@@ -117,7 +144,11 @@ class Workspace:
     def collect(self) -> Returns:
         """What the cell assigned or changed."""
         cell, assigned, returns = self._cell, self.assigned(), Returns()
-        returns.state = self.state.changed()
+        returns.state, returns.directory = self.state.changed(), surroundings.here().moved_to()
+        for key, registration in self.packer.registrations().items():
+            if key not in self._registered and cell.bring_back is None:
+                with contextlib.suppress(Exception):  # the notice about its name says why
+                    returns.registrations[key] = self.packer.pack(registration)
         returns.deleted = sorted(self._before.keys() - self.namespace.keys() - self.packer.reserved)
         candidates = self._wanted(assigned | cell.usage.reads)
         read: dict[str, Any] = {}

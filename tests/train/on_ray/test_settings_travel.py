@@ -1,8 +1,9 @@
 """What earlier cells set up for the whole process holds on the workers, and the reverse."""
 
-import pytest
+from textwrap import dedent
 
-from glue_ray_magics.common import seeding
+import numpy as np
+import pandas as pd
 
 DRAW = """
 drawn = [
@@ -15,12 +16,6 @@ drawn = [
     keras.layers.Dense(1).name,
 ]
 """
-
-
-@pytest.fixture
-def unseeded(shell):
-    shell.run("import random\nrandom.seed()\nnp.random.seed()")
-    return shell
 
 
 def test_seeded_streams_and_layer_names_run_on_through_a_cell(either_keras):
@@ -44,16 +39,115 @@ def test_seeded_streams_and_layer_names_run_on_through_a_cell(either_keras):
     )
 
 
-def test_unseeded_ranks_draw_alike_unless_the_cell_reads_rank(unseeded):
-    shell = unseeded
-    shell.run("%%distributed\nalike = random.random(), np.random.rand()")
-    first, second = shell.on_ranks("alike")
-    assert first == second
-    shell.run("%%distributed\nnp.random.seed(rank)")
-    first, second = shell.on_ranks("(random.random(), np.random.rand())")
-    assert first[0] != second[0]
-    assert [first[1], second[1]] == pytest.approx([0.5488135, 0.4170220])
-    assert not seeding.is_seeded("numpy.random")
+def test_unseeded_ranks_draw_what_the_session_would(shell):
+    shell.run("""
+        import random
+        random.seed()
+        np.random.seed()
+        python_stream, numpy_stream = random.Random(), np.random.RandomState()
+        python_stream.setstate(random.getstate())
+        numpy_stream.set_state(np.random.get_state())
+    """)
+    first, second = [(shell["python_stream"].random(), shell["numpy_stream"].rand()) for _ in "12"]
+    assert shell.on_ranks("(random.random(), np.random.rand())") == [first, first]
+    assert shell.run("random.random(), np.random.rand()").value == second
+
+
+def test_other_libraries_options_hold(shell):
+    with pd.option_context("display.max_rows", 7), np.printoptions(precision=2):
+        seen = shell.on_ranks("(pd.get_option('display.max_rows'), str(np.float64([1 / 3])))")
+    assert seen == [(7, "[0.33]")] * 2
+    assert shell.on_ranks("pd.get_option('display.max_rows')") == [60, 60]
+
+
+def test_variables_hold_in_both_directions_but_not_a_nodes_own(shell, monkeypatch):
+    read = "[os.getenv(name) for name in ('STAGE', 'SHARE', 'CUDA_VISIBLE_DEVICES')]"
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3")
+    shell.run("%env STAGE=trial")
+    shell.run("%%distributed\nos.environ['SHARE'] = str(rank)")
+    assert shell.on_ranks(read) == [["trial", "0", "-1"], ["trial", "1", "-1"]]
+    assert shell.run(read).value == ["trial", "0", "3"]
+    shell.run("del os.environ['STAGE'], os.environ['SHARE']")
+    assert shell.on_ranks(read) == [[None, None, "-1"]] * 2
+
+
+def test_the_path_and_the_folder_hold_in_both_directions(shell, tmp_path, monkeypatch):
+    for name in ("near", "far"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / f"{name}_module.py").write_text(f"def where():\n    return {name!r}")
+    monkeypatch.syspath_prepend(tmp_path / "near")
+    assert shell.on_ranks("__import__('near_module').where()") == ["near"] * 2
+    shell.run("""
+        %%distributed
+        import sys
+        os.chdir("far")
+        sys.path.append(os.getcwd())
+        from far_module import where
+        keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)]).save("there.keras")
+    """)
+    assert shell.run("where(), os.getcwd()").value == ("far", str(tmp_path / "far"))
+    assert (tmp_path / "far" / "there.keras").exists()
+
+
+def test_registered_classes_load_on_either_side(either_keras):
+    shell = either_keras
+    layer = """
+        @keras.utils.register_keras_serializable("travel")
+        class {name}(keras.layers.Layer):
+            def call(self, rows):
+                return rows * {factor}
+        keras.Sequential([keras.Input((1,)), {name}()]).save("{name}.keras")
+    """
+    load = "float(keras.models.load_model('{}.keras')(np.ones((1, 1)))[0, 0])"
+    shell.run(
+        "registered_factor = 3" + dedent(layer.format(name="Here", factor="registered_factor"))
+    )
+    assert shell.on_ranks(load.format("Here")) == [3, 3]
+    shell.run("%%distributed" + dedent(layer.format(name="There", factor=5)))
+    assert shell.run(load.format("There")).value == 5
+    shell.run(layer.format(name="There", factor=7))
+    assert shell.on_ranks(load.format("There")) == [7, 7]
+
+
+def test_what_a_registered_function_reads_does_not_stop_other_cells(shell):
+    shell.run("""
+        cannot_travel = (n for n in [])
+        keras.utils.get_custom_objects()["stuck"] = lambda rows: next(cannot_travel)
+    """)
+    try:
+        assert shell.on_ranks("rank") == [0, 1]
+        error = shell.attempt("%%distributed\nkeras.activations.get('stuck')(1)").error
+        assert "`cannot_travel` (generator), which cannot be sent" in str(error)
+    finally:
+        shell.run("del keras.utils.get_custom_objects()['stuck'], cannot_travel")
+
+
+def test_pickle_and_pools_find_the_notebooks_names(shell):
+    shell.run("""
+        import functools, multiprocessing, pathlib, pickle
+        class Unmentioned:
+            def value(self):
+                return read_by_unmentioned
+        class Point:
+            pass
+        def power(exponent, base):
+            return base ** exponent
+        point, square, read_by_unmentioned = Point(), functools.partial(power, 2), 1
+        pathlib.Path("kept.pickle").write_bytes(pickle.dumps(Unmentioned()))
+    """)
+    load = "pickle.loads(pathlib.Path('kept.pickle').read_bytes()).value()"
+    assert shell.on_ranks(load) == [1, 1]
+    shell.run("read_by_unmentioned = 2")
+    assert shell.on_ranks(load) == [2, 2]
+    shell.run("""
+        %%distributed
+        with multiprocessing.get_context("fork").Pool(1) as _pool:
+            squares = _pool.map(square, [2, 3])
+        del _pool
+        pickled, cube = pickle.dumps(point), functools.partial(power, 3)
+    """)
+    assert shell["squares"] == [4, 9]
+    assert shell.run("type(pickle.loads(pickled)) is Point and cube.func is power").value
 
 
 def test_keras_settings_hold_in_both_directions(either_keras):
@@ -89,6 +183,10 @@ def test_a_functions_source_travels_in_both_directions(shell):
     assert shell.run("int(made_there(tf.constant(-3)))").value == 3
     failed = shell.attempt("%%distributed\nfails()")
     assert "return 1 / 0" in failed.out + str(failed.error)
+    shell.run("%%distributed\nclass Faulty:\n    def fail(self):\n        return 2 / 0")
+    assert "return 2 / 0" in shell.attempt("Faulty().fail()").out
+    shell.run("sign = lambda value: 1 if value > 0 else -1")
+    assert shell.on_ranks("int(tf.function(sign)(tf.constant(-2)))") == [-1, -1]
 
 
 def test_a_pipeline_travels_with_its_tables_variables_and_python(either_keras):

@@ -23,6 +23,7 @@ from glue_ray_magics.cluster.kernel.transfers.module_reload import imported_from
 from glue_ray_magics.cluster.kernel.transfers.open_transfers import Opening
 from glue_ray_magics.cluster.kernel.transfers.ray_packages import RayPackages
 from glue_ray_magics.cluster.variable_names import WORKING_DIR
+from glue_ray_magics.common import surroundings
 from glue_ray_magics.link.errors import TransferError
 from glue_ray_magics.link.transfer_calls import (
     Area,
@@ -112,7 +113,7 @@ class SessionFolders:
 
     def _use_in_place(self, folder: Path, changed: list[str]) -> list[str]:
         folder = folder.resolve()
-        notices = self._use(Area.WORKING_DIR, folder, changed)
+        notices = self._use(Area.WORKING_DIR, folder, changed, is_copied=False)
         _tell_workers(lambda: _shared_folder(folder))
         return notices
 
@@ -121,7 +122,7 @@ class SessionFolders:
     ) -> list[str]:
         area = Area(given["area"])
         folder = None if given["digests"] is None else copies.folder
-        notices = self._use(area, folder, changed)
+        notices = self._use(area, folder, changed, is_copied=True)
         # A notebook is saved every few minutes, and each new package means new workers.
         names = [name for name in copies.digests if not name.endswith(".ipynb")]
 
@@ -136,17 +137,21 @@ class SessionFolders:
         _tell_workers(changes)
         return notices
 
-    def _use(self, area: Area, folder: Path | None, changed: Collection[str]) -> list[str]:
+    def _use(
+        self, area: Area, folder: Path | None, changed: Collection[str], is_copied: bool
+    ) -> list[str]:
         notices = []
         earlier = self._in_use.get(area)
         if folder != earlier:
             if area is Area.WORKING_DIR:
                 os.chdir(folder or self._home)
+                surroundings.here().home = os.getcwd()
             if earlier:
                 notices += self._leave(area, earlier)
             if folder:
                 self._in_use[area] = folder
                 sys.path.insert(0, str(folder))
+                surroundings.here().provide(str(folder))
         importlib.invalidate_caches()
         if folder is None or not changed:
             return notices
@@ -155,10 +160,13 @@ class SessionFolders:
         files = {folder / name for name in changed}
         notices += reload_changed(self._in_use.values(), files, self._namespace)
         if modules := sorted(name for name in changed if name.endswith(".py")):
+            for file in modules:
+                module = file.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
+                surroundings.here().modules.note_edit(module, is_copied)
             more = f" and {len(modules) - _MOST_NAMED} more" if len(modules) > _MOST_NAMED else ""
             notices.append(
                 f"{', '.join(modules[:_MOST_NAMED])}{more} changed. New tasks and actors get the "
-                "new code; objects, actors and %%distributed workers that exist keep the old."
+                "new code; objects and actors that exist keep the old."
             )
         return notices
 
