@@ -47,6 +47,9 @@ def execute(tmp_path_factory):
     folder = tmp_path_factory.mktemp("machines")
     build_wheel(folder / "project/wheels", "seasoning", "1.0")
     (folder / "project/rows").write_text("a,b")
+    for name, text in (("data/notes", "kept"), ("lib/tool.py", "KIND = 'saw'")):
+        (folder / "project" / name).parent.mkdir()
+        (folder / "project" / name).write_text(text)
     cluster = Cluster(folder)
     with (
         namespaces.three_machines(cluster.port) as (notebook, head, node),
@@ -114,3 +117,21 @@ def test_the_distributed_example_runs_and_its_model_comes_back(execute):
     assert "True" in same_predictions.split()
     assert "/tmp/unshared, which the cluster's other nodes do not share" in trained
     assert installed.strip() == "[('1.0', 'a,b'), ('1.0', 'a,b')]"
+
+
+def test_a_folder_inside_the_working_one_is_found_on_both_nodes(execute):
+    look = "(os.getenv('STAGE'), __import__('tool').KIND, open('notes').read())"
+    *_, in_tasks, on_workers, elsewhere, _ = execute(
+        [
+            "%min_workers 2\n%working_dir project",
+            "import os, sys\nsys.path.append(os.path.abspath('lib'))",
+            "%cd -q data\n%env STAGE=trial",
+            ON_EVERY_NODE + f"on_every_node(lambda: {look})",
+            f"%%distributed\nassert {look} == ('trial', 'saw', 'kept')\nworld_size",
+            "os.mkdir('new')\nos.chdir('new')\nprint(len(on_every_node(lambda: 0)))\n!sleep 2",
+            "%stop_session",
+        ]
+    )
+    assert in_tasks.strip() == str([("trial", "saw", "kept")] * 2)
+    assert on_workers.split()[-1] == "2"
+    assert "This node has no folder" in elsewhere

@@ -112,5 +112,12 @@ def test_the_working_folder_reaches_both_nodes(old, tmp_path):
     check_working_dir(old, tmp_path)
 
 
+def test_variables_and_the_folder_reach_both_nodes(old):
+    old.run("import os\nfirst = os.getcwd()\n%env STAGE=trial\n%cd -q /usr")
+    seen = on_each_node(old, "(os.getenv('STAGE'), os.getcwd())")
+    old.run("os.chdir(first)\ndel os.environ['STAGE']")
+    assert seen == [("trial", "/usr")] * 2
+
+
 def test_status(old):
     assert "2.4.0" in old.run("%status").text
