@@ -34,6 +34,7 @@ _FRESH: dict[str, Callable[[], Any]] = {
             "_eval_data_handler",
             "_eval_epoch_iterator",
             "_steps_per_execution_tuner",
+            "_training_state",
         ),
         type(None),
     ),

@@ -67,12 +67,11 @@ def as_written(function: Function) -> Function:
     return function
 
 
-def autographed(function: Any) -> Any:
-    """A user's function as `tf.function` would run it, with `if` and `for` on tensors."""
-    if _module("eager.context").executing_eagerly():
-        return function
-    context = _module("autograph.core.ag_ctx").control_status_ctx()
-    return _module("autograph.impl.api").tf_convert(function, context, convert_by_default=True)
+def run_autographed(function: Any, *arguments: Any) -> Any:
+    """Call it as a `tf.function` would, with `if` and `for` on tensors, also in Keras's layers."""
+    contexts = _module("autograph.core.ag_ctx")
+    with contexts.ControlStatusCtx(contexts.Status.ENABLED) as context:
+        return _module("autograph.impl.api").tf_convert(function, context)(*arguments)
 
 
 @contextlib.contextmanager

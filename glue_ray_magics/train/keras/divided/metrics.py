@@ -53,7 +53,7 @@ def _divided(division: Division, metric: Any, stock: Callable[..., Any]) -> Call
         else:
             args, kwargs = exchanges.gather_arguments(division, purpose, arguments, True)
         with division.running(None):
-            return tf_private.autographed(stock)(*args, **kwargs)
+            return stock(*args, **kwargs)
 
     return update_state
 

@@ -53,7 +53,9 @@ def install_fused(division: Division) -> None:
     def fused_batch_norm(*args: Any, **kwargs: Any) -> Any:
         bound = signature.bind(*args, **kwargs)
         bound.apply_defaults()
-        if division.code is None or not bound.arguments["is_training"]:
+        # LayerNormalization uses the operation too, for each row apart, with no moving mean.
+        is_for_the_batch = bound.arguments["is_training"] and bound.arguments["mean"] is not None
+        if division.code is None or not is_for_the_batch:
             return stock(*args, **kwargs)
         return _unfused(division, bound.arguments)
 

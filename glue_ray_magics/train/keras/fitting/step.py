@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from glue_ray_magics.keras_state.keras_private import STEP_CACHE
+from glue_ray_magics.keras_state.keras_private import STEP_CACHE, keras_version_of
 from glue_ray_magics.train.data import batches
 from glue_ray_magics.train.keras import inputs, tf_private
 from glue_ray_magics.train.keras.divided import exchanges, gradients
@@ -34,6 +34,12 @@ def method_of(model: Any, kind: Kind) -> Any:
     return getattr(model, f"{kind.value}_step")
 
 
+def _trace_step(model: Any, kind: Kind, data: Any) -> Any:
+    if keras_version_of(type(model)) == 3:  # Only Keras 2 applies AutoGraph to a step.
+        return tf.autograph.experimental.do_not_convert(method_of(model, kind))(data)
+    return tf_private.run_autographed(method_of(model, kind), data)
+
+
 class Step:
     """Every rank traces one at the leader's order."""
 
@@ -42,10 +48,9 @@ class Step:
     ) -> None:
         self._division = division
         self._specs = [inputs.spec_of(layout) for layout in form.layouts]
-        method = method_of(model, form.kind)
 
         def run(*arrays: Any) -> Any:
-            return tf_private.autographed(method)(nested(form.nesting, list(arrays)))
+            return _trace_step(model, form.kind, nested(form.nesting, list(arrays)))
 
         loops.step_sums = any(
             gradients.divides_by_world_size(function.__code__)
@@ -118,7 +123,7 @@ def run_whole(model: Any, kind: Kind) -> Any:
     """The step as Keras would run it in one process, for one that cannot be traced in parts."""
 
     def run(data: Any) -> Any:
-        return tf_private.autographed(method_of(model, kind))(data)
+        return _trace_step(model, kind, data)
 
     if model.run_eagerly:
         return method_of(model, kind)
