@@ -67,7 +67,8 @@ def _only_adds(metric: Any) -> bool:
 
 def _share_additions(division: Division, metric: Any, update: Callable[[], Any]) -> Any:
     before = {id(variable): tf_variable(variable).read_value() for variable in metric.variables}
-    result = update()
+    with division.running(None):  # Keras 2 may have kept our wrapper inside its own.
+        result = update()
     # Some metrics make their variables at the first update.
     starts = [before.get(id(variable), 0) for variable in metric.variables]
     variables = list(map(tf_variable, metric.variables))

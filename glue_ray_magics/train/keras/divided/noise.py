@@ -97,8 +97,10 @@ def _repeatable(division: Division, stock: Callable[..., Any], stateless: Any) -
             seed, seed2 = secrets.randbits(62), secrets.randbits(62)
         with tf.init_scope(), tf.device("CPU"):
             state = tf.Variable([seed or 0, 0, seed2 or 0], trainable=False, dtype=tf.int64)
-        # A graph holds its variables only weakly.
-        vars(tf.compat.v1.get_default_graph()).setdefault("glue_ray_states", []).append(state)
+        graph = tf.compat.v1.get_default_graph()
+        while graph.building_function:  # A graph holds the variables that it uses only weakly.
+            graph.add_to_collection(__name__, state)
+            graph = graph.outer_graph
         now = tf.bitcast(state.read_value(), tf.uint64)
         drawn = tf.reduce_prod(tf.cast(shape, tf.int64))
         state.assign_add(drawn * tf.constant([0, _STRIDE, 0], tf.int64), read_value=False)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 import tensorflow as tf
@@ -15,6 +16,7 @@ from glue_ray_magics.train.keras.fitting.step import Step, method_of
 
 _VERBS = {Kind.TRAIN: "trains", Kind.TEST: "is evaluated", Kind.PREDICT: "predicts"}
 _LONGEST = 120
+_PREAMBLES = ("[[", "File", "in user code", "Exception encountered")
 
 
 class DifferentModelsError(Exception):
@@ -52,10 +54,11 @@ def _stateful(model: Any) -> str | None:
 def of_error(model: Any, error: BaseException) -> str:
     if isinstance(error, DifferentModelsError):
         return "the ranks have built different models"
-    lines = [line.strip() for line in str(getattr(error, "message", error)).splitlines()]
+    message = re.sub(r"\x1b\[\d*m", "", str(getattr(error, "message", error)))
+    lines = [line.strip() for line in message.splitlines()]
     # TensorFlow puts the stack first, and the cause after it.
     is_from_graph = isinstance(error, tf.errors.OpError)
-    said = [line for line in lines if line and not line.startswith(("[[", "File", "in user code"))]
+    said = [line for line in lines if line and not line.startswith(_PREAMBLES)]
     text = said[-is_from_graph][:_LONGEST] if said else ""
     return _stateful(model) or (
         f"it fails on part of a batch, as with a fixed batch size ({type(error).__name__}: {text})"
