@@ -24,12 +24,17 @@ setup: .venv/.installed
 
 setup-full: setup .venv/.installed-full
 
+# The newest Keras 3 that workers refuse, and the oldest that they admit.
+OLD_KERAS := 3.7 3.8
+
 # PyTorch comes through pip, whose settings are where a machine names its CPU-only build.
 .venv/.installed-full: .venv/.installed requirements/full.txt scripts/setup-old-ray.sh
 	$(UV) pip install --quiet --python $(BIN)/python --compile-bytecode -r requirements/full.txt
 	$(DROP_SLOW_IMPORT)
 	$(BIN)/python -m pip install --quiet --constraint requirements/full.txt torch==2.13.0
 	bash scripts/setup-old-ray.sh
+	for release in $(OLD_KERAS); do $(UV) pip install --quiet --python $(BIN)/python --no-deps \
+		--compile-bytecode --target .venvs/keras$$release "keras==$$release.*" || exit; done
 	touch $@
 
 demo: setup

@@ -80,7 +80,9 @@ class Project:
         return str(getattr(sys.modules.get(self.package), "__version__", ""))
 
 
-# The releases that the tests run on: requirements/dev.txt, and scripts/setup-old-ray.sh.
+# The releases that the tests run on: requirements/dev.txt, and those of `make setup-full`.
 RAY = Project("Ray", "ray", "2.61 (or 2.4, on a remote cluster)")
 IPYKERNEL = Project("ipykernel", "ipykernel", "7.4 or 6.31")
 IPYTHON = Project("IPython", "IPython", "9.19 or 8.18")
+TENSORFLOW = Project("TensorFlow", "tensorflow", "2.22 or 2.11")
+KERAS = Project("Keras", "keras", "3.8 to 3.16, or 2.22 (the tf-keras package) or 2.11")

@@ -87,7 +87,7 @@ def test_an_error_shows_the_ranks_own_line(session):
     assert result.traceback.count("File ") == 1
 
 
-def test_an_interrupt_leaves_the_last_epoch(data):
+def test_an_interrupt_leaves_the_model_and_its_history(data):
     running = data.start(TRAIN.replace("epochs=5", "epochs=10**6"))
     data.wait_for(lambda: "by epoch" in running.text, result=running)
     assert " left" in running.text
@@ -95,8 +95,7 @@ def test_an_interrupt_leaves_the_last_epoch(data):
     assert data.finish(running).ename == "KeyboardInterrupt"
     assert "interrupted" in running.displays[0]["text/plain"]
     steps = data.evaluate("int(model.optimizer.iterations)")
-    assert steps % 8 == 0
-    assert f"as of epoch {steps // 8}." in running.stderr
+    assert 0 <= steps - 8 * data.evaluate("len(model.history.epoch)") <= 8
     assert data.run("%%distributed\nint(model.optimizer.iterations)").value == str(steps)
 
 

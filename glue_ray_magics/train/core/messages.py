@@ -22,6 +22,7 @@ class Call(Enum):
     BEGIN = "begin"
     POLL = "poll"
     COLLECT = "collect"
+    SALVAGE = "salvage"
     HOLD = "hold"
     STOP_AT = "stop_at"
     IS_SOUND = "is_sound"

@@ -215,7 +215,7 @@ class Mirror:
                 self._agreed[name] = self._process.entries(settings[name])
 
     def restore(self, payloads: dict[str, Packed]) -> set[str]:
-        """Take in a model's snapshot. Returns the names that the session now has from it."""
+        """Take in values from workers that are lost. Returns the names that the session now has."""
         loaded, _ = self._packer.unpack(payloads, in_place=True)
         loaded.pop(RESULT, None)
         self._namespace.update(loaded)

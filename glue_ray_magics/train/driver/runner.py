@@ -25,6 +25,8 @@ from glue_ray_magics.train.errors import TravelError, WorkerDiedError, WorkerErr
 from glue_ray_magics.train.frameworks import FRAMEWORKS
 
 _numbers = itertools.count(1)
+# How long a rank that does not stop gets to hand over its names before it is ended.
+_SALVAGE_SECONDS = 15
 
 
 class Runner:
@@ -197,6 +199,9 @@ class Runner:
             if 0 in supervisor.finished:
                 saved = self._bring_back(group, supervisor)[1]
                 has_models = not supervisor.has_deaths
+            else:  # It may be in the middle of a step, so a fit's snapshot is the better model.
+                returns = ray.get(group.call(0, Call.SALVAGE), timeout=_SALVAGE_SECONDS)
+                saved = self._mirror.restore(returns.payloads)
         except (Exception, KeyboardInterrupt):  # A second interrupt means: do not wait.
             is_sound = False
         if not is_sound:

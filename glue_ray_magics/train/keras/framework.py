@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import importlib.util
 import os
@@ -59,8 +60,9 @@ class KerasFramework(Framework):
         legacy = os.environ.get("TF_USE_LEGACY_KERAS", "0")
         if "tensorflow" in sys.modules:
             # The variable may have changed since TensorFlow read it.
-            home = sys.modules["tensorflow"].keras.Model.__module__
-            legacy = str(int(home.startswith("tf_keras")))
+            with contextlib.suppress(ImportError):  # Without tf-keras, `import keras` still works.
+                home = sys.modules["tensorflow"].keras.Model.__module__
+                legacy = str(int(home.startswith("tf_keras")))
         return {"TF_USE_LEGACY_KERAS": legacy}
 
     def prepare_process(self, threads: int) -> None:

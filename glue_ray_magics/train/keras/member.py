@@ -12,12 +12,13 @@ from typing import Any
 
 import tensorflow as tf
 
+from glue_ray_magics.common.private_names import MovedNameError
 from glue_ray_magics.keras_state import keras_mix
 from glue_ray_magics.train.core.framework import Member
 from glue_ray_magics.train.core.messages import Cell, Wait
 from glue_ray_magics.train.data import batches
 from glue_ray_magics.train.data.sources import Convert, Source
-from glue_ray_magics.train.keras import inputs, tf_private
+from glue_ray_magics.train.keras import inputs, refusal, required_names, tf_private
 from glue_ray_magics.train.keras.divided import gradients, noise, normalisation
 from glue_ray_magics.train.keras.divided.division import Division
 from glue_ray_magics.train.keras.framework import STRATEGY, KerasFramework
@@ -65,10 +66,16 @@ class KerasMember(Member):
             self._scope.enter_context(self._server.strategy.scope())
 
     def imported(self, module: ModuleType) -> None:
-        if module is tf:
-            self._patch_tensorflow()
+        try:
+            required_names.check(module)
+        except MovedNameError as error:
+            # TensorFlow may import a Keras that the cell never uses, so only its use fails.
+            refusal.refuse_use(module, str(error))
         else:
-            self._patcher.patch(module)
+            if module is tf:
+                self._patch_tensorflow()
+            else:
+                self._patcher.patch(module)
         # A full collection over TensorFlow's modules would hold up every rank for 0.4 seconds.
         gc.freeze()
 
@@ -121,4 +128,6 @@ class KerasMember(Member):
         )
 
     def hint(self, error: BaseException) -> str | None:
+        if isinstance(error, ImportError):
+            return refusal.missing_keras_2(error)
         return keras_mix.HINT if keras_mix.mixes_keras_versions(error) else None

@@ -1,4 +1,4 @@
-"""Every private name of TensorFlow and Keras that training relies on.
+"""Every private name of TensorFlow and Keras that training relies on. See `required_names`.
 
 TensorFlow is imported inside the functions: the session uses this module without it.
 """
@@ -58,7 +58,8 @@ def source_of(keras: Any) -> str:
 
 
 def is_keras_3(keras: Any) -> bool:
-    return not keras.__version__.startswith("2.")
+    # Under TensorFlow 2.11 the package may have no version.
+    return not getattr(keras, "__version__", "2.").startswith("2.")
 
 
 def as_written(function: Function) -> Function:
@@ -260,9 +261,8 @@ def gradient_entry_points(keras: Any) -> list[tuple[type, str]]:
 
 
 def keras_3_loss_module(keras: Any) -> Any:
-    """Holds `reduce_values` and `scale_loss_for_distribution`. None for a Keras without them."""
-    module = sys.modules.get(f"{keras.__name__}.src.losses.loss")
-    return module if hasattr(module, "scale_loss_for_distribution") else None
+    """Holds `reduce_values` and `scale_loss_for_distribution`. None for Keras 2."""
+    return sys.modules["keras.src.losses.loss"] if is_keras_3(keras) else None
 
 
 @contextlib.contextmanager

@@ -97,6 +97,10 @@ class Worker:
         returns: Returns = self._submit(self._workspace.collect).result()
         return returns
 
+    def salvage(self) -> Returns:
+        """As `collect`, from a cell that does not stop. The worker is ended afterwards."""
+        return self._workspace.values()
+
     def hold(self) -> int:
         return self._rank.gate.hold()
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import dataclasses
 import importlib
 import os
 import threading
@@ -142,9 +143,12 @@ class Workspace:
         return any(self.namespace[name] is value for name in self.assigned())
 
     def collect(self) -> Returns:
-        """What the cell assigned or changed."""
+        """What the cell assigned or changed. Some settings can be read only in its thread."""
+        state, directory = self.state.changed(), surroundings.here().moved_to()
+        return dataclasses.replace(self.values(), state=state, directory=directory)
+
+    def values(self) -> Returns:
         cell, assigned, returns = self._cell, self.assigned(), Returns()
-        returns.state, returns.directory = self.state.changed(), surroundings.here().moved_to()
         for key, registration in self.packer.registrations().items():
             if key not in self._registered and cell.bring_back is None:
                 with contextlib.suppress(Exception):  # the notice about its name says why

@@ -1,26 +1,16 @@
 """Sharing rows out and summing arrays, among ranks that are threads here."""
 
-from concurrent.futures import ThreadPoolExecutor
-
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from glue_ray_magics.train.core import shared_sum
-from glue_ray_magics.train.core.rank import Rank
 from glue_ray_magics.train.data import sources
 from glue_ray_magics.train.data.feed import Feed
+from tests.train.threads import on_ranks
 
 pytestmark = pytest.mark.no_ray
-
-
-def on_ranks(size, work):
-    ranks = []
-    peers = [lambda key, value, to=to: ranks[to].mailbox.put(key, value) for to in range(size)]
-    ranks += [Rank(index, peers) for index in range(size)]
-    with ThreadPoolExecutor(size) as pool:
-        return list(pool.map(work, ranks))
 
 
 def run_epochs(source_for, size, batch_size, shuffle=False, limit=None):
@@ -94,8 +84,8 @@ def test_arrays_of_any_length_are_summed_alike_on_all_ranks(size, monkeypatch, t
     rounds = [random.normal(size=(size, n)).astype(f"f{4 + 4 * (n % 2)}") for n in range(100)]
 
     def work(rank):
-        add = shared_sum.SharedSum.connect(rank)
-        return [add(values[rank.index]) for values in rounds]
+        shared = shared_sum.SharedSum.connect(rank.index, size, rank.exchange)
+        return [shared.sum(values[rank.index], lambda: rank.exchange("")) for values in rounds]
 
     for totals in on_ranks(size, work):
         for total, values in zip(totals, rounds, strict=True):
@@ -109,4 +99,5 @@ def test_no_rank_shares_memory_if_one_is_on_another_machine(monkeypatch):
             raise FileNotFoundError(folder)
 
     monkeypatch.setattr(shared_sum.SharedSum, "__init__", open_unless_far)
-    assert on_ranks(3, shared_sum.SharedSum.connect) == [None] * 3
+    connect = shared_sum.SharedSum.connect
+    assert on_ranks(3, lambda rank: connect(rank.index, 3, rank.exchange)) == [None] * 3

@@ -5,6 +5,7 @@ The rest are called outright, so the tests of models and of training fail when o
 
 import importlib
 import inspect
+import pkgutil
 
 import keras as keras3
 import numpy as np
@@ -12,8 +13,9 @@ import pytest
 import tensorflow as tf
 import tf_keras
 
+from glue_ray_magics.common.private_names import MovedNameError
 from glue_ray_magics.keras_state import keras_private
-from glue_ray_magics.train.keras import tf_private
+from glue_ray_magics.train.keras import required_names, tf_private
 from glue_ray_magics.train.keras.strategy import server
 
 pytestmark = pytest.mark.no_ray
@@ -31,6 +33,28 @@ def models():
     return made
 
 
+@pytest.mark.parametrize(
+    ("library", "owner", "name"),
+    [
+        (keras3, "keras.src.losses.loss", "scale_loss_for_distribution"),
+        (keras3, "keras:layers.BatchNormalization", "_moments"),
+        (tf_keras, "tf_keras.src.utils.losses_utils", "apply_valid_mask"),
+        (tf, "tensorflow:random.Generator", "_prepare_key_counter"),
+    ],
+)
+def test_a_moved_name_is_an_error_that_names_good_versions(library, owner, name, monkeypatch):
+    required_names.check(library)
+    monkeypatch.delattr(pkgutil.resolve_name(owner), name)
+    with pytest.raises(MovedNameError, match=rf"{library.__version__} has no \S*{name}, .* Use "):
+        required_names.check(library)
+
+
+def test_so_is_an_attribute_that_a_module_no_longer_sets(monkeypatch):
+    monkeypatch.setitem(required_names.KERAS_3_NAMES, "trainers.trainer", "._compile_loss ._gone")
+    with pytest.raises(MovedNameError, match=r"has no _gone in keras\.src\.trainers\.trainer"):
+        required_names.check(keras3)
+
+
 def test_the_attributes_that_stay_behind_exist(models):
     objects = [
         *(part for model in models for part in (model, model.optimizer, *model.metrics)),
@@ -39,11 +63,12 @@ def test_the_attributes_that_stay_behind_exist(models):
     ]
     present = {name for obj in objects for name in vars(obj)}
     listed = {*keras_private._FRESH, *keras_private._CALLS, *keras_private._REBUILT}
-    # The last two exist only while a fit runs.
+    # The last three exist only while a fit runs.
     assert listed - present <= {
         keras_private.STEP_CACHE,
         "_eval_data_handler",
         "_eval_epoch_iterator",
+        "_training_state",
     }
     assert "_eval_epoch_iterator" in inspect.getsource(inspect.unwrap(keras3.Model.fit))
     assert "_eval_data_handler" in inspect.getsource(tf_keras.Model)
@@ -82,8 +107,8 @@ def test_where_keras_3_scales_losses_and_strategies_merge():
 
 def test_a_pipeline_sharded_by_hand_is_recognised():
     rows = tf.data.Dataset.range(4)
-    assert tf_private.is_sharded_by_hand(rows.shard(2, 0).batch(2))
-    assert not tf_private.is_sharded_by_hand(rows.batch(2))
+    assert tf_private.shards_of(rows.shard(2, 0).batch(2)) == [(2, 0)]
+    assert not tf_private.shards_of(rows.batch(2))
 
 
 def test_the_files_that_tell_where_a_rank_waits():

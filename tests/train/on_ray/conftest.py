@@ -74,11 +74,11 @@ class Shell:
         assert outcome.error is None, outcome.out + outcome.err
         return outcome
 
-    def on_ranks(self, expression):
+    def on_ranks(self, expression, options=""):
         """Each rank's value of an expression, read through the files that they write."""
         with tempfile.TemporaryDirectory() as folder:
             self.run(
-                "%%distributed\nimport pickle\n"
+                f"%%distributed {options}\nimport pickle\n"
                 f"with open(f'{folder}/{{rank}}', 'wb') as _file:\n"
                 f"    pickle.dump({expression}, _file)"
             )

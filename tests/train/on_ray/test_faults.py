@@ -1,4 +1,4 @@
-"""Each fault is caused for real. Afterwards the session has the last epoch, and cells work."""
+"""Each fault is caused for real. Afterwards the session has the model, and cells work."""
 
 import os
 import signal
@@ -42,8 +42,20 @@ def assert_has_epoch(shell, epoch):
 
 def assert_trains_on_from(shell, epoch):
     assert_has_epoch(shell, epoch)
+    assert_trains_on(shell, 4 * epoch)
+
+
+def assert_trains_on(shell, steps):
     shell.run("%%distributed\nmodel.fit(x, y, batch_size=16)")
-    assert int(shell["model"].optimizer.iterations) == 4 * epoch + 4
+    assert int(shell["model"].optimizer.iterations) == steps + 4
+
+
+def assert_is_as_it_stopped(shell):
+    """As in one process: with the third epoch's first steps, and the history of two."""
+    steps = int(shell["model"].optimizer.iterations)
+    assert 10 <= steps <= 11
+    assert len(shell["model"].history.history["loss"]) == 2
+    assert_trains_on(shell, steps)
 
 
 def when_faulted(action):
@@ -77,9 +89,8 @@ def test_an_exception_on_one_rank_ends_the_cell_with_its_traceback(shell):
     assert str(outcome.error) == "KeyError on rank 1: 'only here'"
     assert "line 10, in on_train_batch_begin" in outcome.error.trace
     assert "ollective" not in outcome.out + outcome.err
-    assert "Lost with them: " in outcome.err
-    assert "stream" in outcome.err
-    assert_trains_on_from(shell, 2)
+    assert_is_as_it_stopped(shell)
+    assert shell.on_ranks("next(stream)") == [0, 0]
 
 
 @pytest.mark.full
@@ -96,7 +107,7 @@ def test_an_error_inside_the_step_is_told_from_its_echoes(shell):
     """).error
     assert (error.kind, error.ranks) == ("InvalidArgumentError", (1,))
     assert "a bad row" in str(error)
-    assert int(shell["model"].optimizer.iterations) == 0
+    assert int(shell["model"].optimizer.iterations) == 3
 
 
 def test_an_interrupt_stops_all_ranks_and_keeps_the_workers(shell, interrupt):
@@ -104,7 +115,7 @@ def test_an_interrupt_stops_all_ranks_and_keeps_the_workers(shell, interrupt):
     when_faulted(interrupt)
     outcome = fit_with(shell, "time.sleep(1.2)")
     assert isinstance(outcome.error, KeyboardInterrupt)
-    assert_trains_on_from(shell, 2)
+    assert_is_as_it_stopped(shell)
     assert shell.on_ranks("(os.getpid(), next(stream))") == [(pid, 0) for pid in before]
 
 
@@ -112,9 +123,33 @@ def test_an_interrupt_stops_all_ranks_and_keeps_the_workers(shell, interrupt):
 def test_an_interrupt_ends_workers_that_do_not_heed_it(shell, interrupt):
     before = shell.on_ranks("os.getpid()")
     when_faulted(interrupt)
-    assert isinstance(fit_with(shell, "time.sleep(600)").error, KeyboardInterrupt)
+    shell.names.pop("Trouble", None)
+    outcome = fit_with(shell, "time.sleep(600)", rank=0)
+    assert isinstance(outcome.error, KeyboardInterrupt)
+    assert "Lost with them: stream." in outcome.err
+    assert "Trouble" in shell.names
     assert_trains_on_from(shell, 2)
     assert not set(shell.on_ranks("os.getpid()")) & set(before)
+
+
+def test_a_stop_in_the_first_epoch_leaves_the_edited_model(either_keras, interrupt):
+    shell = either_keras
+    cell = """
+        %%distributed
+        units = {}
+        model = keras.Sequential([keras.layers.Dense(units), keras.layers.Dense(1)])
+        model.compile("sgd", "mse")
+        def mark(batch, logs):
+            if units == 64:
+                open("faulted", "w").close()
+                time.sleep(0.3)
+        model.fit(x, y, 4, callbacks=[keras.callbacks.LambdaCallback(on_batch_end=mark)])
+    """
+    shell.run(cell.format(16))
+    when_faulted(interrupt)
+    assert isinstance(shell.attempt(cell.format(64)).error, KeyboardInterrupt)
+    assert (shell["units"], shell["model"].get_weights()[0].shape) == (64, (4, 64))
+    assert shell.on_ranks("model.get_weights()[0].shape") == [(4, 64)] * 2
 
 
 @pytest.mark.full
@@ -127,7 +162,7 @@ def test_a_rank_that_stalls_is_named_with_its_line(shell, monkeypatch):
     assert isinstance(outcome.error, StallError)
     assert named in str(outcome.error)
     assert named in outcome.err
-    assert_has_epoch(shell, 2)
+    assert int(shell["model"].optimizer.iterations) == 10
 
 
 @pytest.mark.full

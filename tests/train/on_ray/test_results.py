@@ -28,7 +28,8 @@ class Spy(keras.Sequential):
         return super().train_step(data)
 spy = Spy([keras.Input((1,)), keras.layers.BatchNormalization(), keras.layers.Dense(1)])
 spy.compile(keras.optimizers.SGD(1e-4), "mse")
-mark = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: seen.append(None))
+# It reads `rank`, so it runs on each.
+mark = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: (rank, seen.append(None)))
 """
 
 
@@ -67,7 +68,7 @@ def test_weights_and_history_match_one_process(either_keras):
     assert all(np.array_equal(a, b) for a, b in zip(first, second, strict=True))
 
 
-def test_so_do_they_through_tensorflows_collectives_as_between_machines(either_keras):
+def test_so_do_they_through_sockets_as_between_machines(either_keras):
     either_keras.run("%%distributed\nos.environ['GLUE_RAY_SHARED_MEMORY'] = '0'")
     try:
         assert_same_training(either_keras, "x, y, batch_size=21, epochs=2")
@@ -88,7 +89,7 @@ def test_a_model_without_an_input_shape_is_built_by_fit(either_keras):
     assert either_keras["model"].predict(either_keras["x"], verbose=0).shape == (64, 1)
 
 
-def test_all_ranks_end_with_the_mean_of_their_moving_statistics(either_keras):
+def test_all_ranks_end_with_the_whole_batchs_moving_statistics(either_keras):
     either_keras.run("""
         %%distributed
         normalise = keras.layers.BatchNormalization(momentum=0.5)
