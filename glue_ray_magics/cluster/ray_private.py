@@ -248,7 +248,8 @@ def adjust_submitted_runtime_envs(adjust: Callable[[Json], Json]) -> None:
 
         @functools.wraps(submit)
         def _remote(self: object, *arguments: object, **options: Any) -> object:
-            if runtime_env := adjust(dict(options.get("runtime_env") or {})):
+            own = dict(options.get("runtime_env") or {})
+            if (runtime_env := adjust(own)) and runtime_env is not own:
                 options["runtime_env"] = ray.runtime_env.RuntimeEnv(**runtime_env)
                 if serialize:
                     options["serialized_runtime_env_info"] = serialize(

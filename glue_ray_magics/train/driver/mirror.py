@@ -93,10 +93,6 @@ class Mirror:
 
     def prepare(self, names: CellNames) -> Shipment:
         shipment, needs = Shipment(), _Needs(set(self._packer.reserved))
-        self._offered = self._process.read()
-        shipment.state = self._process.changes(self._agreed, self._offered)
-        libraries = {setting.module for setting in self._process.settings.values()}
-        shipment.libraries = frozenset(name for name in libraries if name in sys.modules)
         usage = self._follow(names.usage, needs)
         for name in sorted(needs.withheld.keys() - names.assigns):
             raise needs.withheld[name]
@@ -121,6 +117,11 @@ class Mirror:
         for name in packs:
             if isinstance(self._namespace[name], types.ModuleType):
                 shipment.imports += packing.submodules(self._namespace[name], usage.words)
+        # Last, since packing a value may add to the settings.
+        self._offered = self._process.read()
+        shipment.state = self._process.changes(self._agreed, self._offered)
+        libraries = {setting.module for setting in self._process.settings.values()}
+        shipment.libraries = frozenset(name for name in libraries if name in sys.modules)
         return shipment
 
     def answer(self, name: str) -> dict[str, Packed]:

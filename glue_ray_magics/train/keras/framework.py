@@ -16,7 +16,13 @@ from glue_ray_magics.keras_state import keras_private, pickling
 from glue_ray_magics.train.core.framework import Framework, Member, Reducer
 from glue_ray_magics.train.core.names import Usage
 from glue_ray_magics.train.core.settings import Setting
-from glue_ray_magics.train.keras import custom_objects, pipelines, process_state, tf_private
+from glue_ray_magics.train.keras import (
+    custom_objects,
+    pipelines,
+    process_state,
+    shuffles,
+    tf_private,
+)
 
 if TYPE_CHECKING:
     from glue_ray_magics.train.worker.host import Host
@@ -50,7 +56,7 @@ class KerasFramework(Framework):
         return pickling.unpickling(values, registry, in_place)
 
     def settings(self) -> list[Setting]:
-        return process_state.settings()
+        return [*process_state.settings(), shuffles.setting()]
 
     def registrations(self) -> dict[str, object]:
         return custom_objects.registrations()

@@ -1,7 +1,7 @@
 """`tf.data` pipelines on their way between the session and the workers.
 
 A pipeline moves as its graph, so its functions are not traced again. Lookup tables are part of
-the graph. Variables and Python functions travel beside it, and are tied into it on arrival.
+the graph. Variables, Python functions and shuffles travel beside it, and are tied in on arrival.
 The private names of TensorFlow that this needs are all here.
 """
 
@@ -16,6 +16,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from glue_ray_magics.common.cloud_pickle import UnpicklableError
+from glue_ray_magics.train.keras import shuffles
+from glue_ray_magics.train.keras.shuffles import Shuffle
 
 # Each process numbers its traced functions from zero, so one that leaves gets this in its name.
 _MARK = "_sent_"
@@ -31,12 +33,15 @@ class Portable:
     variables: dict[str, Any] = field(default_factory=dict)  # by the node that stands for each
     captures: dict[str, list[Any]] = field(default_factory=dict)  # the same, by function
     callables: dict[bytes, Any] = field(default_factory=dict)  # by their token in the graph
+    shuffles: dict[str, Shuffle] = field(default_factory=dict)  # by node
     has_resources: bool = False  # tables or variables
     # Set if the graph holds a copy of something that can change, to tell when it has.
     contents: bytes | None = None
 
 
 _known: weakref.WeakKeyDictionary[Any, Portable] = weakref.WeakKeyDictionary()
+# A pipeline that has come back keeps those alive whose seed generators it uses.
+_owners: weakref.WeakKeyDictionary[Any, list[Any]] = weakref.WeakKeyDictionary()
 
 
 def portable(dataset: Any) -> Portable:
@@ -53,7 +58,7 @@ def rebuild(parts: Portable, element_spec: Any) -> Any:
     import tensorflow as tf
 
     data = parts.graph
-    if parts.variables or parts.callables:
+    if parts.variables or parts.callables or parts.shuffles:
         graph = tf.compat.v1.GraphDef.FromString(data)
         tokens = {old: _python_functions().insert(call) for old, call in parts.callables.items()}
         for node in _python_calls(graph):
@@ -62,10 +67,15 @@ def rebuild(parts: Portable, element_spec: Any) -> Any:
             if node.name in parts.variables:
                 handle = _components(parts.variables[node.name])[0].handle
                 node.attr["value"].tensor.ParseFromString(tf.io.serialize_tensor(handle).numpy())
+            elif node.name in parts.shuffles:
+                node.attr["value"].tensor.CopyFrom(parts.shuffles[node.name].handle)
         data = graph.SerializeToString()
     variant = tf.raw_ops.DatasetFromGraph(graph_def=data)
     dataset = tf.data.experimental.from_variant(variant, element_spec)
     _known[dataset] = parts  # TensorFlow does not keep the variables and functions alive.
+    _owners[dataset] = [shuffle.owner() for shuffle in parts.shuffles.values()]
+    for shuffle in parts.shuffles.values():
+        shuffle.note_pipeline(dataset)
     return dataset
 
 
@@ -89,6 +99,7 @@ def _take_apart(dataset: Any) -> Portable:
     parts = Portable(b"", captures=_captured_variables(dataset))
     parts.has_resources = any("HashTable" in n.op or n.op == "VarHandleOp" for n in graph.node)
     parts.variables = _cut_out_variables(graph, parts.captures)
+    parts.shuffles = shuffles.cut_out(graph, dataset)
     for node in _python_calls(graph):
         node.device = ""  # TensorFlow's stripping leaves a `py_function` a malformed one
         token = node.attr["token"].s

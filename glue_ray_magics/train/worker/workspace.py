@@ -183,6 +183,8 @@ class Workspace:
             for name, mark in self._fingerprints.items()
             if name in candidates or not mark.stateful
         }
+        # Last, since packing a value may add to the settings.
+        returns.state, returns.directory = self.state.changed(), surroundings.here().moved_to()
         self._before, self._result = {}, None
         return returns
 

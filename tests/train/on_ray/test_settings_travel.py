@@ -218,6 +218,27 @@ def test_a_pipeline_travels_with_its_tables_variables_and_python(either_keras):
     assert shell.run("scale.assign(2); [int(n) for n in negated]").value == [-204, -206]
 
 
+def test_a_seeded_shuffle_goes_on_to_its_next_order_wherever_it_is_read(shell):
+    def orders(magic):
+        read = "[int(n) for n in mixed]"
+        shell.run("mixed = tf.data.Dataset.range(9).shuffle(9, seed=1)")
+        cells = [
+            f"{magic}{read}",
+            read,
+            f"{magic}mixed = mixed.map(lambda n: -n)\n{read}",
+            read,
+            f"{magic}mixed = tf.data.Dataset.range(9).shuffle(9, seed=2)\n{read}, {read}",
+            read,
+            f"mixed = mixed.shuffle(9, seed=3)\n{read}, {read}",
+            f"{magic}{read}",
+        ]
+        return [shell.run(cell).value for cell in cells]
+
+    expected = orders("")
+    assert expected[0] != expected[1]
+    assert orders("%%distributed\n") == expected
+
+
 def test_a_pipeline_sees_what_was_added_to_its_table(shell):
     shell.run("""
         table = tf.lookup.experimental.MutableHashTable(tf.int64, tf.int64, -1)
