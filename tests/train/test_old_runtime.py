@@ -1,6 +1,7 @@
 """Training on Python 3.9, Ray 2.4 and TensorFlow 2.11, which is what Glue for Ray had."""
 
 import os
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -17,7 +18,8 @@ PYTHON = ROOT / ".venvs" / "ray24" / "bin" / "python"
 @pytest.mark.full
 @pytest.mark.skipif(not PYTHON.exists(), reason="needs .venvs/ray24, from `make setup-full`")
 def test_a_model_trains_there_and_opens_here(tmp_path):
-    script = Path(__file__).with_name("old_runtime_script.py")
+    # A copy, since the folder `keras` beside the script would hide the library.
+    script = shutil.copy(Path(__file__).with_name("old_runtime_script.py"), tmp_path)
     environment = {**os.environ, **quiet_ray_environment(tmp_path), "PYTHONPATH": str(ROOT)}
     subprocess.run(
         [PYTHON, script, "model"], cwd=tmp_path, env=environment, check=True, timeout=300

@@ -31,6 +31,7 @@ class Reducer(ABC):
         self.met_state = False  # whether it met an object that other names may share
         # Whether it met input that a cell which reads `rank` is likely to have made for one rank.
         self.met_input = False
+        self.met_device = False  # whether it met an object that a new mode may leave unusable
 
     @abstractmethod
     def reduce(self, obj: Any) -> Any:

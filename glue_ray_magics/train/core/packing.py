@@ -60,6 +60,7 @@ class Packed:
     # Whether it holds a framework's models or variables, which other names may share.
     stateful: bool = False
     is_input: bool = False  # see `Reducer.met_input`
+    on_device: bool = False  # see `Reducer.met_device`
 
     def fingerprint(self) -> Fingerprint:
         digest = hashlib.sha1(self.payload, usedforsecurity=False)
@@ -71,7 +72,7 @@ class Packed:
                 repr(value).encode() if array.dtype == object else array.view(np.uint8).data
             )
         digest.update(repr([id(obj) for obj in self.ray_objects]).encode())
-        return Fingerprint(digest.digest(), self.stateful, self.ray_objects)
+        return Fingerprint(digest.digest(), self.stateful, self.on_device, self.ray_objects)
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,7 @@ class Fingerprint:
 
     digest: bytes
     stateful: bool = False
+    on_device: bool = False
     # Holding these keeps other objects from taking the ids that are in `digest`.
     held: Any = field(default=None, compare=False)
 
@@ -116,6 +118,7 @@ class Packer:
         for reducer in pickler.reducers:
             packed.stateful |= reducer.met_state
             packed.is_input |= reducer.met_input
+            packed.on_device |= reducer.met_device
             for token, variable in reducer.variables.items():
                 if token not in read:
                     read[token] = self.value_of(variable)

@@ -69,10 +69,11 @@ class Mirror:
         # Each registration and what its code mentions. Holding it keeps its key from being reused.
         self._registered: dict[str, tuple[object, Usage]] = {}
         self._workers_registered: set[str] = set()
+        self._modes_started: set[tuple[str, str]] = set()
         self._reloads: dict[str, int] = {}
 
     def forget_workers(self) -> None:
-        self._agreed, self._workers_registered = {}, set()
+        self._agreed, self._workers_registered, self._modes_started = {}, set(), set()
         self._marks, self._shared, self.only_on_workers = {}, set(), set()
 
     def forget(self, names: set[str]) -> None:
@@ -107,6 +108,10 @@ class Mirror:
                 shipment.modes[framework.name] = mode
         if shipment.modes != self._last.modes:
             self.forget(set())
+        if shipment.modes.items() - self._modes_started:
+            # Rank 0's value cannot stand in for one that each rank has made for itself.
+            own = {name for name, made in self._made_with.items() if "rank" in made.reads}
+            self.forget({name for name, mark in self._marks.items() if mark.on_device} - own)
         changed = {name for name in packs if marks[name] != self._marks.get(name)}
         if any(marks[name].stateful for name in changed):
             # Sent together, they arrive sharing the layers and variables that they share here.
@@ -168,6 +173,9 @@ class Mirror:
     def sent(self, shipment: Shipment) -> None:
         self._last = Shipment(usage=shipment.usage, modes=shipment.modes)
         self._agreed, self._workers_registered = self._offered, set(self._registered)
+        self._modes_started |= shipment.modes.items()
+        for name in shipment.payloads:
+            self._made_with.pop(name, None)
         if any(mark.stateful for mark in shipment.marks.values()):
             self.forget(set())
         for name in shipment.drop:
@@ -196,7 +204,7 @@ class Mirror:
         self._shared = (self._shared | loaded.keys()) - stayed.keys()
         self.only_on_workers -= {*loaded, *returns.deleted}
         self.only_on_workers |= stayed.keys() | (uneven - self._namespace.keys())
-        self._made_with.update(dict.fromkeys([*stayed, *uneven], self._last.usage))
+        self._made_with.update(dict.fromkeys([*loaded, *stayed, *uneven], self._last.usage))
         read: dict[str, Any] = {}
         for name in {*loaded, *stayed, *uneven, *returns.deleted}:
             self._marks.pop(name, None)

@@ -91,6 +91,8 @@ class _Reducer(Reducer):
     def reduce(self, obj: Any) -> Any:
         if isinstance(obj, ModuleType) and type(obj) is not ModuleType:
             return importlib.import_module, (tf_private.module_name(obj),)
+        # Starting a strategy renames the devices that these were made on.
+        self.met_device |= bool(keras_private.ancestry(obj) & {"DatasetV2", "EagerTensor"})
         if "DatasetV2" in keras_private.ancestry(obj):
             parts = pipelines.portable(obj)
             self.met_state |= parts.has_resources

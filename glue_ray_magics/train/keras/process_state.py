@@ -61,8 +61,7 @@ def keras_module(package: str, name: str) -> Any:
 
 
 def is_keras_3(package: str) -> bool:
-    # Under TensorFlow 2.11 the package may have no version.
-    return not getattr(sys.modules[package], "__version__", "2.").startswith("2.")
+    return not sys.modules[package].__version__.startswith("2.")
 
 
 def custom_object_tables(package: str) -> tuple[dict[str, Any], dict[Any, str]]:

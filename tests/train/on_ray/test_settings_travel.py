@@ -4,6 +4,7 @@ from textwrap import dedent
 
 import numpy as np
 import pandas as pd
+import pytest
 
 DRAW = """
 drawn = [
@@ -237,6 +238,16 @@ def test_a_seeded_shuffle_goes_on_to_its_next_order_wherever_it_is_read(shell):
     expected = orders("")
     assert expected[0] != expected[1]
     assert orders("%%distributed\n") == expected
+
+
+@pytest.mark.full
+def test_pipelines_and_tensors_outlive_the_start_of_a_strategy(shell):
+    made = "tf.data.Dataset.range(9).shuffle(9, seed=1)"
+    expected = shell.run(f"mixed = {made}\n[[int(n) + 1 for n in mixed] for _ in '123']").value
+    shell.run(f"mixed, one = {made}, tf.constant(1, 'int64')")
+    starts = ("%%distributed --restart", "%%distributed\nstrategy", "")
+    cells = [f"{start}\n[int(n + one) for n in mixed]" for start in starts]
+    assert [shell.run(cell).value for cell in cells] == expected
 
 
 def test_a_pipeline_sees_what_was_added_to_its_table(shell):
