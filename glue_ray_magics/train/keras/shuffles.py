@@ -30,6 +30,7 @@ class Shuffle:
         """Without the `handle` of a pipeline's generator, this makes one and keeps it alive."""
         tf = sys.modules["tensorflow"]
         self._token, self._seeds = token, seeds
+        self._device = _device()
         self._owners: list[weakref.ref[Any]] = []
         spec = tf.TensorSpec((), tf.int64)
         self._types = {"output_types": [spec.dtype], "output_shapes": [spec.shape]}
@@ -69,10 +70,7 @@ class Shuffle:
 
     def position(self) -> bytes | None:
         """None for a generator from before a strategy started, which no longer works."""
-        try:
-            return _state_of(self._iterator)
-        except sys.modules["tensorflow"].errors.OpError:
-            return None
+        return _state_of(self._iterator) if self._device == _device() else None
 
     def move_to(self, position: bytes) -> None:
         tf = sys.modules["tensorflow"]
@@ -147,6 +145,10 @@ def _arrive(token: str, seeds: list[int]) -> Shuffle:
 
     shuffle = _by_token.get(token)
     return shuffle if shuffle and shuffle.position() else Shuffle(token, seeds)
+
+
+def _device() -> str:
+    return str(sys.modules["tensorflow"].config.list_logical_devices("CPU")[0].name)
 
 
 def _name_in(constant: Any) -> str:

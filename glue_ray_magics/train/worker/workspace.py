@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 import contextlib
-import dataclasses
 import importlib
 import os
 import threading
@@ -144,8 +143,9 @@ class Workspace:
 
     def collect(self) -> Returns:
         """What the cell assigned or changed. Some settings can be read only in its thread."""
-        state, directory = self.state.changed(), surroundings.here().moved_to()
-        return dataclasses.replace(self.values(), state=state, directory=directory)
+        returns = self.values()  # first, since packing a value may add to the settings
+        returns.state, returns.directory = self.state.changed(), surroundings.here().moved_to()
+        return returns
 
     def values(self) -> Returns:
         cell, assigned, returns = self._cell, self.assigned(), Returns()
@@ -183,8 +183,6 @@ class Workspace:
             for name, mark in self._fingerprints.items()
             if name in candidates or not mark.stateful
         }
-        # Last, since packing a value may add to the settings.
-        returns.state, returns.directory = self.state.changed(), surroundings.here().moved_to()
         self._before, self._result = {}, None
         return returns
 

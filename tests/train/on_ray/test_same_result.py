@@ -41,7 +41,7 @@ def test_without_the_check_such_a_step_differs_and_the_panel_says_so(shell):
 
 @pytest.mark.full
 def test_a_step_that_divides_by_the_world_size_is_not_divided_twice(either_keras):
-    cell = kinds.own_step('tf.reduce_mean((guess - labels) ** 2) / world_size')
+    cell = kinds.own_step("tf.reduce_mean((guess - labels) ** 2) / world_size")
     cell = cell.replace('{"error": loss}', '{"error": loss * world_size}')
     assert_same_result(either_keras, cell, "world_size = 1", says="divides by world_size")
     either_keras.run("del world_size")

@@ -25,7 +25,9 @@ def test_a_model_passes_between_the_two_kinds_of_cell(either_keras):
 @pytest.mark.full
 def test_a_step_that_divides_by_the_replicas_is_not_divided_twice(either_keras):
     shell, start = either_keras, "keras.utils.set_random_seed(1)\n"
-    loss = "tf.reduce_mean((guess - labels) ** 2) / tf.distribute.get_strategy().num_replicas_in_sync"
+    loss = (
+        "tf.reduce_mean((guess - labels) ** 2) / tf.distribute.get_strategy().num_replicas_in_sync"
+    )
     cell = start + kinds.own_step(loss).replace("5.0", "1e9").replace("=21", "=16")
     shell.run(cell)
     wanted = shell["model"].get_weights()[0]

@@ -47,7 +47,9 @@ def run_program(shell, source, magic, folder, monkeypatch):
     ("program", "either_keras"),
     [
         pytest.param(
-            path, keras, id=f"{path.stem}-{keras}",
+            path,
+            keras,
+            id=f"{path.stem}-{keras}",
             marks=() if QUICK.get(path.stem) == keras else pytest.mark.soak,
         )
         for path in PROGRAMS
