@@ -62,6 +62,24 @@ net.fit(x, y, batch_size=128, verbose=0)
     assert data.evaluate("int(net.optimizer.iterations)") == 16
 
 
+@pytest.mark.full
+def test_pulling_a_trainers_model_brings_no_ray_to_the_notebook(data):
+    data.run("""
+from glue_ray_magics.train import TFTrainer
+def line(config):
+    model = tf.keras.Sequential([tf.keras.Input((4,)), tf.keras.layers.Dense(1)])
+    model.compile("adam", "mse")
+    return model
+trainer = TFTrainer(line, lambda config: ((x, y), None), {"batch_size": 256})
+trainer.train()
+trained = trainer.get_model()
+trainer.shutdown()
+""")
+    data.run("%pull trained")
+    look = "%%local\nimport sys\nprint(int(trained.optimizer.iterations), 'ray' in sys.modules)"
+    assert data.run(look).stdout == "4 False\n"
+
+
 def test_plots_and_values_show_once(session):
     result = session.run(
         "%%distributed\nimport matplotlib.pyplot as plt\nplt.plot([1, 2])\nplt.show()\nrank + 7"

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from enum import Enum
 from typing import Any, Callable
 
@@ -21,6 +22,17 @@ class Code(Enum):
 
     STEP = "step"  # of fit, evaluate or predict, traced for any number of rows
     LOOP = "loop"  # the body of a cell's own loop over `shard(...)`
+
+
+def unseen_variable(numbers: Sequence[int]) -> Any:
+    """Made on another thread, since `tf.function` and `Lambda` forbid new variables in a trace."""
+
+    def make() -> Any:
+        with tf.device("CPU"):
+            return tf.Variable(numbers, trainable=False, dtype=tf.int64)
+
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(make).result()
 
 
 class Division:
@@ -56,8 +68,7 @@ class Division:
     def span(self) -> Any:
         """A variable with this rank's first row, its rows, all rows, and `in_blocks`."""
         if self._span is None:
-            with tf.init_scope(), tf.device("CPU"):
-                self._span = tf.Variable(self._span_value, trainable=False, dtype=tf.int64)
+            self._span = unseen_variable(self._span_value)
         return self._span
 
     def forget_span(self) -> None:

@@ -19,7 +19,7 @@ import tensorflow as tf
 
 from glue_ray_magics.train.keras import tf_private
 from glue_ray_magics.train.keras.divided import exchanges
-from glue_ray_magics.train.keras.divided.division import Code, Division
+from glue_ray_magics.train.keras.divided.division import Code, Division, unseen_variable
 
 _PHILOX = 1
 # How far TensorFlow's random operations move their generator on, for each number drawn.
@@ -95,8 +95,7 @@ def _repeatable(division: Division, stock: Callable[..., Any], stateless: Any) -
             return stock(shape, *args, seed=seed, seed2=seed2, **kwargs)
         if not (seed or seed2):
             seed, seed2 = secrets.randbits(62), secrets.randbits(62)
-        with tf.init_scope(), tf.device("CPU"):
-            state = tf.Variable([seed or 0, 0, seed2 or 0], trainable=False, dtype=tf.int64)
+        state = unseen_variable([seed or 0, 0, seed2 or 0])
         graph = tf.compat.v1.get_default_graph()
         while graph.building_function:  # A graph holds the variables that it uses only weakly.
             graph.add_to_collection(__name__, state)
