@@ -4,7 +4,10 @@ Each has `x` (64 rows of 4) and `y`. They shuffle nothing, and end on a batch of
 """
 
 FIT = "history = model.fit(x, y, batch_size=21, epochs=2, shuffle=False, verbose=0{})\n"
-DENSE = "model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(3), {}keras.layers.Dense(1)])\n"
+DENSE = (
+    "model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(3), {}"
+    "keras.layers.Dense(1)])\n"
+)
 
 
 def dense(compiled='"sgd", "mse"', middle="", more=""):
