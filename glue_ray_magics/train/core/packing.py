@@ -23,7 +23,7 @@ import numpy as np
 
 from glue_ray_magics.common.cloud_pickle import UnpicklableError, cloudpickle
 from glue_ray_magics.common.registry import Registry
-from glue_ray_magics.train.core import names
+from glue_ray_magics.train.core import names, user_code
 from glue_ray_magics.train.core.framework import Framework
 
 # Ray pickles these itself, since it counts the references that they hold.
@@ -193,6 +193,8 @@ class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
             # cloudpickle drops the file's name, by which tracebacks and AutoGraph find the source.
             self._note_source(obj.co_filename)
             return _code_from, (obj.co_filename, self.dispatch_table[cls](obj))
+        if issubclass(cls, (type, types.FunctionType)):
+            self._packed.usage |= names.Usage(words=user_code.words_behind(obj))
         if issubclass(cls, type):
             self._note_name(obj)
         if cls is types.FunctionType:

@@ -11,7 +11,7 @@ from typing import Any
 
 from glue_ray_magics.common import surroundings
 from glue_ray_magics.common.cloud_pickle import UnpicklableError
-from glue_ray_magics.train.core import packing
+from glue_ray_magics.train.core import packing, user_code
 from glue_ray_magics.train.core.messages import RESULT, Returns
 from glue_ray_magics.train.core.names import CellNames, Usage
 from glue_ray_magics.train.core.packing import Fingerprint, Packed, Packer
@@ -103,6 +103,9 @@ class Mirror:
         shipment.usage = usage | Usage(possible.reads - self._packer.reserved)
         shipment.withheld, packs, marks = needs.withheld, needs.packs, needs.marks
         shipment.on_request = frozenset(self._namespace.keys() - needs.seen)
+        for name in packs:
+            if isinstance(self._namespace[name], types.ModuleType):
+                usage |= Usage(words=user_code.words_behind(self._namespace[name], usage.words))
         for framework in self._packer.frameworks:
             if (mode := framework.mode_for(usage)) is not None:
                 shipment.modes[framework.name] = mode

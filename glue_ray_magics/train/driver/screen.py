@@ -44,7 +44,8 @@ class Screen:
         _, name, drawn, printed = self._panels.get(id(panel), (panel, "", 0.0, 0))
         if self._publisher is None:
             if len(panel.epochs) > printed:
-                print(panel.line(), flush=True)
+                notes = [] if printed else panel.notes
+                print(panel.line(), *notes, sep="\n", flush=True)
         elif panel.outcome or not name or time.monotonic() - drawn > _REDRAW_SECONDS:
             is_update, name, drawn = bool(name), name or uuid.uuid4().hex, time.monotonic()
             bundle = {"text/plain": panel.text(), "text/html": panel.html()}

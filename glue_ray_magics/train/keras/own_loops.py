@@ -15,6 +15,7 @@ from glue_ray_magics.train.keras import variables
 from glue_ray_magics.train.keras.divided import gradients
 from glue_ray_magics.train.keras.divided.division import Code, Division
 from glue_ray_magics.train.worker.host import Host
+from glue_ray_magics.train.worker.plain_state import functions_within
 
 _UNDIVIDED = (
     "Nothing was divided: each worker runs this GradientTape loop by itself, and rank 0's result "
@@ -39,20 +40,32 @@ class OwnLoops:
         self._host = host
         self._division = division
         self.cell: Cell | None = None  # None in a cell that uses a strategy
-        self.step_sums = False  # set while a step that divides by `world_size` is traced
+        self._step_sums = False
 
     def _shares(self) -> bool:
         return self.cell is not None and self.cell.scope and self._host.rank.size > 1
 
+    @contextlib.contextmanager
+    def stepping(self, model: Any) -> Iterator[None]:
+        """Around a model's step, which may divide by `world_size` as a loop may."""
+        namespace = self._host.workspace.namespace
+        self._step_sums = any(
+            gradients.divides_by_world_size(function.__code__)
+            for name in ("train_step", "compute_loss")
+            for function in functions_within(_plain_function(getattr(model, name, None)), namespace)
+        )
+        try:
+            yield
+        finally:
+            self._step_sums = False
+
     def gradient_factor(self, caller: CodeType) -> float:
         rank, code = self._host.rank, self._division.code
-        if code is None:
-            if self._shares() and not rank.in_shared_call:
-                rank.say_once(_UNDIVIDED)
-            return 1
+        if code is None and self._shares() and not rank.in_shared_call:
+            rank.say_once(_UNDIVIDED)
         if code is Code.LOOP:
             rank.say_once(_AVERAGED)
-        if self.step_sums if code is Code.STEP else self._loop_sums(caller):
+        if self._loop_sums(caller) if code is Code.LOOP else self._step_sums:
             rank.say_once(_SUMMED)
             return rank.size
         return 1
@@ -108,3 +121,8 @@ class OwnLoops:
                     with contextlib.suppress(ValueError):  # Keras 2, for a model not yet built
                         found.update({id(v): v for v in map(variables.tf_variable, item.variables)})
         return list(found.values())
+
+
+def _plain_function(method: Any) -> Any:
+    method = getattr(method, "python_function", method)
+    return getattr(method, "__func__", method)

@@ -22,7 +22,8 @@ TENSORFLOW_NAMES: Table = {
     "data.ops.dataset_ops": "DatasetV2._inputs DatasetV2._functions DatasetV2._as_serialized_graph",
     "distribute.collective_all_reduce_strategy": "CollectiveAllReduceExtended._use_merge_call",
     "distribute.values": "DistributedVariable SyncOnReadVariable._get_cross_replica",
-    "eager.context": "Context.configure_collective_ops ._context_handle ._seed ._rng",
+    "eager.context": "Context.configure_collective_ops _device_parsing_cache ._context_handle "
+    "._seed ._rng",
     "ops.gen_random_ops": " ".join(tf_private.DRAWS),
     "ops.gen_stateless_random_ops_v2": " ".join(tf_private.DRAWS.values()),
     "ops.resource_variable_ops": "._unique_id",
@@ -59,7 +60,8 @@ KERAS_3_NAMES: Table = {
     "models.model": "inject_functional_model_class",
     "ops.function": "._inputs_struct ._outputs_struct ._nodes_by_depth ._operations_by_depth",
     "ops.operation": "._inbound_nodes ._outbound_nodes",
-    "trainers.compile_utils": "CompileMetrics MetricsList ._user_metrics ._user_weighted_metrics",
+    "trainers.compile_utils": "CompileLoss CompileMetrics MetricsList ._user_metrics "
+    "._user_weighted_metrics",
     "trainers.trainer": "._compile_loss ._compile_metrics .steps_per_execution",
     "utils.tracking": ".stored_ids",
 }

@@ -36,15 +36,20 @@ def module_name(module: Any) -> str:
     return str(module.__name__)
 
 
-def shards_of(dataset: Any) -> list[tuple[int, int]]:
-    """The arguments of each `Dataset.shard` among the steps of a pipeline."""
-    found, pending = [], [dataset]
+def shards_of(dataset: Any) -> list[tuple[int, ...]]:
+    """The arguments of each `Dataset.shard` in a pipeline and, if it has any, of each `skip`."""
+    shards: list[tuple[int, ...]] = []
+    skips: list[tuple[int, ...]] = []
+    pending = [dataset]
     while pending:
         step = pending.pop()
-        if type(step).__name__.lstrip("_") == "ShardDataset":
-            found.append((int(step._num_shards), int(step._index)))
+        kind = type(step).__name__.lstrip("_")
+        if kind == "ShardDataset":
+            shards.append((int(step._num_shards), int(step._index)))
+        elif kind == "SkipDataset":
+            skips.append((int(step._count),))
         pending += step._inputs()
-    return found
+    return shards and shards + skips
 
 
 def _module(name: str) -> Any:
@@ -172,6 +177,8 @@ def late_collectives() -> Iterator[None]:
         yield
     finally:
         del context.configure_collective_ops
+    # It remembers what `tf.device("CPU")` meant before the devices were renamed.
+    _module("eager.context")._device_parsing_cache.clear()
     if "keras.src.backend.common.global_state" in sys.modules:
         state = sys.modules["keras.src.backend.common.global_state"]
         state.set_global_attribute("global_seed_generator", None)

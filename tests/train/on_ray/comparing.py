@@ -29,10 +29,10 @@ def assert_close(found, wanted):
                 np.testing.assert_allclose(found[part][key], value, 1e-4, 1e-4, err_msg=where)
 
 
-def assert_same_result(shell, cell, setup="", says=None, options=""):
+def assert_same_result(shell, cell, setup="", says=(), options=""):
     """The cell leaves `model`, and may leave `history` and `extra`.
 
-    Only the notice `says` may appear, so that a fall back to one rank cannot pass for dividing.
+    Only the notices in `says` may appear, so that a fall back to one rank cannot pass for dividing.
     """
     cell, setup = textwrap.dedent(cell), f"{START}\n{textwrap.dedent(setup)}"
     shell.run(setup)
@@ -42,7 +42,9 @@ def assert_same_result(shell, cell, setup="", says=None, options=""):
     outcome = shell.run(f"%%distributed {options}\n{cell}")
     assert_close(results(shell), wanted)
     notices = [line for line in outcome.err.splitlines() if "workers restart" not in line]
-    assert [says in line for line in notices] == [True] if says else notices == [], notices
+    expected = [says] if isinstance(says, str) else says
+    assert len(notices) == len(expected), notices
+    assert all(words in line for words, line in zip(expected, notices, strict=True)), notices
     first, *others = shell.on_ranks(WEIGHTS, options)
     for weights in others:
         assert all(np.array_equal(a, b) for a, b in zip(first, weights, strict=True))

@@ -56,11 +56,12 @@ class Worst(keras.metrics.Metric):
 """
     + dense('"sgd", "mse", metrics=[Worst(), "mae"]'),
     "two outputs": """
-rows = keras.Input((4,))
-model = keras.Model(rows, [keras.layers.Dense(1, name=name)(rows) for name in "za"])
+given = keras.Input((4,))
+model = keras.Model(given, [keras.layers.Dense(1, name=name)(given) for name in "za"])
+del given
 model.compile("sgd", ["mse", "mae"], loss_weights=[1, 3], metrics=[["mae"], ["mse"]])
 history = model.fit(x, [y, -y], batch_size=21, shuffle=False, verbose=0)
-extra = {"scores": model.evaluate(x, [y, -y], batch_size=21, verbose=0)}
+extra = {"scores": model.evaluate(x, [y, -y], batch_size=25, verbose=0)}
 """,
     "dropout and noise": dense(
         middle="keras.layers.Dropout(0.5), keras.layers.GaussianNoise(0.3), "
@@ -123,10 +124,22 @@ ALONE = {
         dense(middle="keras.layers.Lambda(lambda rows: rows + tf.roll(rows, 1, 0)), "),
         "its own layers (lambda) mixes rows",
     ),
+    "a step that needs the batch's size, in a model that is not built": (
+        own_step("tf.reduce_sum((guess - labels) ** 2) / rows.shape[0]")
+        .replace("keras.Input((4,)), ", "")
+        .replace("=21", "=16"),
+        "it fails on part of a batch",
+    ),
+    "a step that does without the batch's size where it is not known": (
+        own_step("tf.reduce_mean((guess - labels) ** 2) / (rows.shape[0] or 1)").replace(
+            "=21", "=16"
+        ),
+        "train_step reads the batch's size as shape[0]",
+    ),
     "a stateful RNN": (
         """
-rows = keras.Input((4, 1), batch_size=16)
-model = keras.Model(rows, keras.layers.SimpleRNN(1, stateful=True, name="memory")(rows))
+memory = keras.layers.SimpleRNN(1, stateful=True, name="memory")
+model = keras.Sequential([keras.Input((4, 1), batch_size=16), memory])
 model.compile("sgd", "mse")
 history = model.fit(x[..., None], y, batch_size=16, shuffle=False, verbose=0)
 """,

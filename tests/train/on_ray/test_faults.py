@@ -99,7 +99,7 @@ def test_an_error_inside_the_step_is_told_from_its_echoes(shell):
         %%distributed
         class Check(keras.layers.Layer):
             def call(self, x):
-                tf.debugging.assert_less(x, 63.0, "a bad row")
+                tf.debugging.assert_less(x, 47.0, "a bad row")  # in a step with no check
                 return x
         model = keras.Sequential([keras.Input((1,)), Check(), keras.layers.Dense(1)])
         model.compile("sgd", "mse")
@@ -107,7 +107,7 @@ def test_an_error_inside_the_step_is_told_from_its_echoes(shell):
     """).error
     assert (error.kind, error.ranks) == ("InvalidArgumentError", (1,))
     assert "a bad row" in str(error)
-    assert int(shell["model"].optimizer.iterations) == 3
+    assert int(shell["model"].optimizer.iterations) == 2
 
 
 def test_an_interrupt_stops_all_ranks_and_keeps_the_workers(shell, interrupt):

@@ -173,7 +173,8 @@ def test_evaluate_and_predict_match_one_process(either_keras):
 
 
 def test_shuffled_rows_are_each_seen_once_per_epoch(either_keras):
-    either_keras.run("ids = np.arange(1001.0)[:, None]")
+    # With a seed, Keras 3 takes the same order in every epoch.
+    either_keras.run("ids = np.arange(1001.0)[:, None]; tf.random.set_seed(None)")
     epochs = epochs_seen(either_keras, "spy.fit(ids, ids, 50, epochs=2, callbacks=[mark])")
     assert [sorted(rows) for rows in epochs] == [list(range(1001))] * 2
     assert epochs[0] != epochs[1]

@@ -40,11 +40,16 @@ def test_without_the_check_such_a_step_differs_and_the_panel_says_so(shell):
 
 
 @pytest.mark.full
-def test_a_step_that_divides_by_the_world_size_is_not_divided_twice(either_keras):
+@pytest.mark.parametrize("eager", [False, True])
+def test_a_step_that_divides_by_the_world_size_is_not_divided_twice(either_keras, eager):
     cell = kinds.own_step("tf.reduce_mean((guess - labels) ** 2) / world_size")
     cell = cell.replace('{"error": loss}', '{"error": loss * world_size}')
-    assert_same_result(either_keras, cell, "world_size = 1", says="divides by world_size")
-    either_keras.run("del world_size")
+    cell = cell.replace('"mse"', f'"mse", run_eagerly={eager}')
+    says = [*["it runs eagerly"] * eager, "divides by world_size"]
+    try:
+        assert_same_result(either_keras, cell, "world_size = 1", says)
+    finally:
+        either_keras.run("del world_size")
 
 
 def test_a_tape_loop_over_shard_trains_one_model(either_keras):

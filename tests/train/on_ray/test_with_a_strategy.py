@@ -33,3 +33,18 @@ def test_a_step_that_divides_by_the_replicas_is_not_divided_twice(either_keras):
     wanted = shell["model"].get_weights()[0]
     assert "may differ from one process's" in shell.run(f"%%distributed\n{cell}").err
     np.testing.assert_allclose(shell["model"].get_weights()[0], wanted, atol=1e-4)
+
+
+@pytest.mark.parametrize("use", ["replicas.count()", "count()", "Counter().count()"])
+def test_code_in_the_users_own_module_gets_a_strategy_too(shell, tmp_path, monkeypatch, use):
+    (tmp_path / "replicas.py").write_text(
+        "import tensorflow as tf\n"
+        "def inner(): return tf.distribute.get_strategy().num_replicas_in_sync\n"
+        "def count(): return inner()\n"
+        "def plain(): return getattr(tf, 'Distribute'.lower()).has_strategy()\n"
+        "class Counter:\n    def count(self): return inner()\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    shell.run("import replicas; from replicas import Counter, count")
+    assert shell.run(f"%%distributed\n{use}").value == 2
+    assert shell.run("%%distributed\nreplicas.plain()").value is False

@@ -48,6 +48,7 @@ class Division:
         self._thread = threading.local()
         self.counts: list[int] | None = None
         self._watch: Callable[[Arrays, bool], Arrays] | None = None
+        self._traced: tuple[Any, int] = None, 0
         self._span: Any = None
         self._span_value = _ALONE
 
@@ -63,6 +64,27 @@ class Division:
             yield
         finally:
             self._thread.code = before
+
+    @contextlib.contextmanager
+    def tracing(self, array: Any, first_rows: int) -> Iterator[None]:
+        """Around the trace of a step that is given this array, among others."""
+        self._traced = array, first_rows
+        try:
+            with self.running(Code.STEP):
+                yield
+        finally:
+            self._traced = None, 0
+
+    def static_rows(self) -> Any:
+        """What `shape[0] or 1` is in one process of Keras 3.
+
+        That knows the size of its first batch, and traces once more for all other sizes.
+        """
+        if self.code is Code.LOOP:
+            return self.span[2]
+        array, first_rows = self._traced
+        rows = tf.maximum(tf.cast(tf.shape(array)[0], tf.int64), self.span[2])
+        return tf.where(tf.equal(rows, first_rows), rows, tf.ones_like(rows))
 
     @property
     def span(self) -> Any:

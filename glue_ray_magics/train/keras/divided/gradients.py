@@ -37,26 +37,28 @@ def install(division: Division, tell: Callable[[CodeType], float]) -> None:
         if not shared:
             return result
         factor = tell(sys._getframe(1).f_code)
-        if division.code is None:
-            return result
-        for position, value in zip(shared, _combine(division, [found[n] for n in shared], factor)):
+        values = [_scaled(found[position], factor) for position in shared]
+        if division.code is not None:
+            values = _combine(division, values)
+        for position, value in zip(shared, values):
             found[position] = value
         return tf.nest.pack_sequence_as(result, found)
 
     tf.GradientTape.gradient = gradient
 
 
-def _combine(division: Division, gradients: list[Any], factor: float) -> list[Any]:
-    def scaled(tensor: Any) -> Any:
-        return tensor if factor == 1 else tensor * factor
+def _scaled(gradient: Any, factor: float) -> Any:
+    return gradient if factor == 1 else tf.scalar_mul(factor, gradient)
 
-    dense = [scaled(each) for each in gradients if not isinstance(each, tf.IndexedSlices)]
+
+def _combine(division: Division, gradients: list[Any]) -> list[Any]:
+    dense = [each for each in gradients if not isinstance(each, tf.IndexedSlices)]
     if dense:
         dense = exchanges.mean(division, "gradients", dense, division.dense_gradients)
     combined = []
     for each in gradients:
         if isinstance(each, tf.IndexedSlices):
-            given = [scaled(each.values), each.indices]
+            given = [each.values, each.indices]
             specs = list(map(exchanges.any_rows, given))
             values, indices = exchanges.call(division, division.sparse_gradient, given, specs)
             combined.append(tf.IndexedSlices(values, indices, each.dense_shape))

@@ -6,6 +6,8 @@ batch's values, so it may keep a maximum or anything else.
 
 from __future__ import annotations
 
+import sys
+from types import FrameType
 from typing import Any, Callable
 
 import tensorflow as tf
@@ -48,6 +50,9 @@ def _divided(division: Division, metric: Any, stock: Callable[..., Any]) -> Call
         ]
         if not any(exchanges.has_rows(division, shape) for shape in shapes):
             args, kwargs = _whole_numbers(division, metric, arguments)
+            # Keras 3 weighs each output's own loss by a static shape.
+            if "sample_weight" in kwargs and _is_called_by("CompileLoss", sys._getframe(1)):
+                kwargs = {**kwargs, "sample_weight": division.static_rows()}
         elif _only_adds(metric):
             return _share_additions(division, metric, lambda: stock(*args, **kwargs))
         else:
@@ -56,6 +61,10 @@ def _divided(division: Division, metric: Any, stock: Callable[..., Any]) -> Call
             return stock(*args, **kwargs)
 
     return update_state
+
+
+def _is_called_by(cls: str, frame: FrameType) -> bool:
+    return cls in ancestry(frame.f_locals.get("self"))
 
 
 def _only_adds(metric: Any) -> bool:

@@ -36,8 +36,7 @@ class SharedCall:
     shares_random_state: bool = field(default=False, init=False)
 
     def trace(self, key: str, form: Form) -> Step:
-        namespace = self.host.workspace.namespace
-        step = Step(self.model, form, self.division, self.loops, namespace)
+        step = Step(self.model, form, self.division, self.loops)
         steps_of(self.model)[key] = step
         return step
 

@@ -45,6 +45,10 @@ def after_tracing(step: Step) -> str | None:
     return operation and f"its random numbers from {operation} cannot be shared out by row"
 
 
+def of_static_rows(function: str) -> str:
+    return f"{function} reads the batch's size as shape[0]; use tf.shape(...)[0]"
+
+
 def _stateful(model: Any) -> str | None:
     layers = layers_within(model)[::-1]  # In Keras 2, a model is as stateful as its layers.
     name = next((layer.name for layer in layers if getattr(layer, "stateful", False)), None)

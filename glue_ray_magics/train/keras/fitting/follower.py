@@ -52,7 +52,7 @@ def _obey(call: SharedCall, hooks: Any, order: orders.Order) -> None:
     elif isinstance(order, orders.Build):
         # The leader's run of it has the errors that matter.
         with contextlib.suppress(Exception):
-            run_whole(call.model, order.kind)(order.data)
+            run_whole(call.model, order.kind, call.loops)(order.data)
     elif isinstance(order, orders.Hook):
         getattr(hooks, order.name)(*order.arguments)
         reply(bool(getattr(call.model, "stop_training", False)))

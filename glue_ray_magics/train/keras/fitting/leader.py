@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import uuid
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -139,13 +139,17 @@ class Leader:
             None,
         )
 
-    def _trace(self, plan: Plan, kind: Kind, batch: Batch) -> Traced:
+    def _trace(self, plan: Plan, kind: Kind, batch: Batch) -> Traced | None:
         widened = (_widened(traced.form, batch) for traced in reversed(plan.traced))
-        form = next(filter(None, widened), Form(kind, batch.nesting, batch.layouts or ()))
+        first = Form(kind, batch.nesting, batch.layouts or (), batch.rows)
+        form = next(filter(None, widened), first)
         key, call = uuid.uuid4().hex, self.call
         self.order(orders.Trace(key, form, call.settings(), call.random_state()))
         traced = Traced(key, form, call.trace(key, form))
         self.replies()
+        if batch.has_static_rows and traced.step.static_readers:
+            plan.cause = causes.of_static_rows(traced.step.static_readers[0])
+            return None
         self._known.add(key)
         plan.traced.append(traced)
         plan.cause = causes.after_tracing(traced.step)
@@ -174,7 +178,7 @@ class Leader:
             return traced.step.run(arrays, None)
         if batch.layouts is not None:
             arrays = list(map(inputs.as_tensor, arrays, map(inputs.spec_of, batch.layouts)))
-        plan.whole = plan.whole or run_whole(call.model, kind)
+        plan.whole = plan.whole or run_whole(call.model, kind, call.loops)
         data = nested(batch.nesting, arrays)
         outputs = plan.whole(data)
         if not self._is_built and not self._synchronise(None):
@@ -263,11 +267,7 @@ def _widened(form: Form, batch: Batch) -> Form | None:
         [(each.dtype, len(each.shape), each.kind, each.form) for each in layouts]
         for layouts in (form.layouts, batch.layouts)
     )
-    return (
-        Form(form.kind, form.nesting, feed.widen(form.layouts, batch.layouts))
-        if one == other
-        else None
-    )
+    return replace(form, layouts=feed.widen(form.layouts, batch.layouts)) if one == other else None
 
 
 def _merge(kind: Kind, leaves: list[Any], counts: list[int]) -> Any:

@@ -26,6 +26,7 @@ class Form:
     kind: Kind
     nesting: Any
     layouts: tuple[Layout, ...]
+    first_rows: int  # those of the first batch
 
 
 @dataclass(frozen=True)

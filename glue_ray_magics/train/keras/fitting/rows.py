@@ -47,6 +47,7 @@ class Batch:
     rows: int
     arrays: list[Any] | None  # None while the ranks hold their parts of a feed's step
     counts: list[int] | None = None  # the sizes of those parts
+    has_static_rows: bool = False  # whether one process's trace would know `rows`
 
 
 class Rows:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Callable
 
 import numpy as np
 import tensorflow as tf
@@ -12,11 +12,11 @@ import tensorflow as tf
 from glue_ray_magics.keras_state.keras_private import STEP_CACHE, keras_version_of
 from glue_ray_magics.train.data import batches
 from glue_ray_magics.train.keras import inputs, tf_private
-from glue_ray_magics.train.keras.divided import exchanges, gradients
-from glue_ray_magics.train.keras.divided.division import Code, Division
+from glue_ray_magics.train.keras.divided import exchanges
+from glue_ray_magics.train.keras.divided.division import Division
+from glue_ray_magics.train.keras.fitting import static_rows
 from glue_ray_magics.train.keras.fitting.orders import Form, Kind
 from glue_ray_magics.train.keras.own_loops import OwnLoops
-from glue_ray_magics.train.worker.plain_state import functions_within
 
 # Random operations that keep their state out of the check's reach.
 _UNREPEATABLE = {"Multinomial", "RandomShuffle", "RandomGamma", "RandomPoissonV2"}
@@ -35,29 +35,49 @@ def method_of(model: Any, kind: Kind) -> Any:
 
 
 def _trace_step(model: Any, kind: Kind, data: Any) -> Any:
-    if keras_version_of(type(model)) == 3:  # Only Keras 2 applies AutoGraph to a step.
-        return tf.autograph.experimental.do_not_convert(method_of(model, kind))(data)
-    return tf_private.run_autographed(method_of(model, kind), data)
+    with _initialised_after_an_error():
+        if keras_version_of(type(model)) == 3:  # Only Keras 2 applies AutoGraph to a step.
+            return tf.autograph.experimental.do_not_convert(method_of(model, kind))(data)
+        return tf_private.run_autographed(method_of(model, kind), data)
+
+
+@contextlib.contextmanager
+def _initialised_after_an_error() -> Iterator[None]:
+    """A failed trace leaves its new variables without values, and the model keeps them."""
+    made = []
+
+    def note(create: Callable[..., Any], **options: Any) -> Any:
+        variable = create(**options)
+        if not tf.executing_eagerly():
+            made.append((variable, options["initial_value"]))
+        return variable
+
+    try:
+        with tf.variable_creator_scope(note):
+            yield
+    except Exception:
+        values = [
+            (v, first if callable(first) else tf.get_static_value(first)) for v, first in made
+        ]
+        with tf.init_scope():
+            for variable, first in values:
+                if first is not None:
+                    variable.assign(first() if callable(first) else first)
+        raise
 
 
 class Step:
     """Every rank traces one at the leader's order."""
 
-    def __init__(
-        self, model: Any, form: Form, division: Division, loops: OwnLoops, namespace: dict[str, Any]
-    ) -> None:
+    def __init__(self, model: Any, form: Form, division: Division, loops: OwnLoops) -> None:
         self._division = division
         self._specs = [inputs.spec_of(layout) for layout in form.layouts]
 
         def run(*arrays: Any) -> Any:
-            return _trace_step(model, form.kind, nested(form.nesting, list(arrays)))
+            with division.tracing(arrays[0], form.first_rows):
+                return _trace_step(model, form.kind, nested(form.nesting, list(arrays)))
 
-        loops.step_sums = any(
-            gradients.divides_by_world_size(function.__code__)
-            for name in ("train_step", "compute_loss")
-            for function in functions_within(_plain_function(getattr(model, name, None)), namespace)
-        )
-        with division.running(Code.STEP):
+        with loops.stepping(model), static_rows.readers() as self.static_readers:
             self._function = tf.function(run, autograph=False).get_concrete_function(*self._specs)
         by_handle = {id(variable.handle): variable for variable in self._function.variables}
         by_handle.pop(id(division.span.handle), None)
@@ -98,11 +118,6 @@ class Step:
             yield
 
 
-def _plain_function(method: Any) -> Any:
-    method = getattr(method, "python_function", method)
-    return getattr(method, "__func__", method)
-
-
 def flattened(data: Any) -> tuple[Any, list[Any]]:
     """A batch's nesting, with True for each array and None where it has None; and its arrays."""
     leaves = [
@@ -119,12 +134,13 @@ def nested(nesting: Any, arrays: list[Any]) -> Any:
     return tf.nest.map_structure(lambda place: next(rest) if place else None, nesting)
 
 
-def run_whole(model: Any, kind: Kind) -> Any:
+def run_whole(model: Any, kind: Kind, loops: OwnLoops) -> Any:
     """The step as Keras would run it in one process, for one that cannot be traced in parts."""
 
     def run(data: Any) -> Any:
-        return _trace_step(model, kind, data)
+        with loops.stepping(model):
+            if model.run_eagerly:
+                return method_of(model, kind)(data)
+            return _trace_step(model, kind, data)
 
-    if model.run_eagerly:
-        return method_of(model, kind)
-    return tf.function(run, autograph=False, reduce_retracing=True)
+    return run if model.run_eagerly else tf.function(run, autograph=False, reduce_retracing=True)

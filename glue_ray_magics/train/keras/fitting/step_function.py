@@ -10,7 +10,7 @@ import tensorflow as tf
 from glue_ray_magics.train.core.messages import Progress
 from glue_ray_magics.train.errors import DataError
 from glue_ray_magics.train.keras import inputs, tf_private
-from glue_ray_magics.train.keras.fitting import orders
+from glue_ray_magics.train.keras.fitting import orders, static_rows
 from glue_ray_magics.train.keras.fitting.leader import Leader, Plan
 from glue_ray_magics.train.keras.fitting.orders import Kind
 
@@ -59,9 +59,10 @@ class Epochs:
         if self._touches_each_step:
             self.leader.touch()
         source, outputs = iter(data) if isinstance(data, list) else data, []
+        is_static = tf_private.is_keras_3(self._call.keras) or static_rows.are_static(data)
         for _ in range(tf_private.steps_per_execution(self._call.model)):
             try:
-                outputs.append(self._step(kind, plan, next(source)))
+                outputs.append(self._step(kind, plan, next(source), is_static))
             except (StopIteration, tf.errors.OutOfRangeError):
                 if not outputs:
                     raise
@@ -70,7 +71,7 @@ class Epochs:
             return outputs[-1]
         return tf.nest.map_structure(lambda *parts: tf.concat(parts, 0), *outputs)
 
-    def _step(self, kind: Kind, plan: Plan, data: Any) -> Any:
+    def _step(self, kind: Kind, plan: Plan, data: Any, is_static: bool) -> Any:
         rows = self._call.rows
         if kind in rows.feeds:
             is_first = kind in self._fresh
@@ -81,6 +82,7 @@ class Epochs:
                 return self._past_the_end(kind, is_first)
         else:
             batch = rows.batch_of(data)
+            batch.has_static_rows = is_static
         outputs = self._last[kind] = self.leader.step(kind, plan, batch)
         if kind is Kind.TRAIN:
             if (counter := tf_private.train_counter(self._call.model)) is not None:

@@ -1,0 +1,43 @@
+"""What code in the user's own modules mentions. It travels by name, so pickling never sees it."""
+
+from __future__ import annotations
+
+import sys
+from types import FunctionType, ModuleType
+
+from glue_ray_magics.common.user_modules import is_installed
+from glue_ray_magics.train.core import names
+
+
+def words_behind(root: object, words: frozenset[str] = frozenset()) -> frozenset[str]:
+    """The words of a function or class, and of those that it uses.
+
+    Of a module, the attributes that `words` name are followed.
+    """
+    found: set[str] = set()
+    pending, seen = [(root, words)], set()
+    while pending:
+        value, mentioned = pending.pop()
+        value = getattr(value, "__func__", value) if type(value) in _WRAPPERS else value
+        if id(value) in seen or not _is_from_a_users_file(value):
+            continue
+        seen.add(id(value))
+        if isinstance(value, FunctionType):
+            usage = names.usage_of(value.__code__)
+            found |= usage.words
+            pending += [(value.__globals__.get(name), usage.words) for name in usage.reads]
+        elif isinstance(value, type):
+            pending += [(each, mentioned) for each in (*vars(value).values(), *value.__bases__)]
+        else:
+            pending += [(vars(value).get(name), mentioned) for name in mentioned]
+    return frozenset(found)
+
+
+_WRAPPERS = (staticmethod, classmethod)
+
+
+def _is_from_a_users_file(value: object) -> bool:
+    if isinstance(value, (FunctionType, type)):
+        value = sys.modules.get(value.__module__)
+    path = vars(value).get("__file__") if isinstance(value, ModuleType) else None
+    return path is not None and not is_installed(path)
