@@ -66,6 +66,9 @@ extra = {"scores": model.evaluate(x, [y, -y], batch_size=25, verbose=0)}
     "dropout and noise": dense(
         middle="keras.layers.Dropout(0.5), keras.layers.GaussianNoise(0.3), "
     ),
+    "noise in equal parts": dense(
+        middle="keras.layers.Lambda(lambda rows: rows * tf.random.uniform(tf.shape(rows))), "
+    ).replace("=21", "=16"),
     "batch normalisation": dense(middle="keras.layers.BatchNormalization(momentum=0.5), "),
     "normalised images": dense(
         middle="keras.layers.Reshape((3, 1, 1)), keras.layers.BatchNormalization(), "
@@ -134,7 +137,7 @@ ALONE = {
         own_step("tf.reduce_mean((guess - labels) ** 2) / (rows.shape[0] or 1)").replace(
             "=21", "=16"
         ),
-        "train_step reads the batch's size as shape[0]",
+        "reads the batch's size as x.shape[0]",
     ),
     "a stateful RNN": (
         """

@@ -29,9 +29,11 @@ _BUILDERS = {"build", "add_weight", "add_variable"}
 
 
 def install(division: Division) -> None:
+    # Taken before the stateless ones are patched, or a draw would be divided twice.
+    stateful = list(tf_private.stateful_draws())
     for module, name in tf_private.stateless_draws():
         setattr(module, name, _for_own_rows(division, getattr(module, name)))
-    for module, name, stateless in tf_private.stateful_draws():
+    for module, name, stateless in stateful:
         stock = getattr(module, name)
         setattr(module, name, _for_own_rows(division, _repeatable(division, stock, stateless)))
     cls, name = tf.random.Generator, tf_private.GENERATOR_ADVANCE

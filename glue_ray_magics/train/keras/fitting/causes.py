@@ -16,6 +16,7 @@ from glue_ray_magics.train.keras.fitting.step import Step, method_of
 
 _VERBS = {Kind.TRAIN: "trains", Kind.TEST: "is evaluated", Kind.PREDICT: "predicts"}
 _LONGEST = 120
+STATIC_ROWS = "its code reads the batch's size as x.shape[0], not as tf.shape(x)[0]"
 _PREAMBLES = ("[[", "File", "in user code", "Exception encountered")
 
 
@@ -43,10 +44,6 @@ def before_tracing(model: Any, batch: Batch) -> str | None:
 def after_tracing(step: Step) -> str | None:
     operation = step.unrepeatable_operation
     return operation and f"its random numbers from {operation} cannot be shared out by row"
-
-
-def of_static_rows(function: str) -> str:
-    return f"{function} reads the batch's size as shape[0]; use tf.shape(...)[0]"
 
 
 def _stateful(model: Any) -> str | None:

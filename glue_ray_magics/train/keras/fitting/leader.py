@@ -148,7 +148,7 @@ class Leader:
         traced = Traced(key, form, call.trace(key, form))
         self.replies()
         if batch.has_static_rows and traced.step.static_readers:
-            plan.cause = causes.of_static_rows(traced.step.static_readers[0])
+            plan.cause = causes.STATIC_ROWS
             return None
         self._known.add(key)
         plan.traced.append(traced)
