@@ -172,6 +172,8 @@ class Runner:
         uneven = set.union(*assigned) - set.intersection(*assigned)
         result, stayed = self._mirror.receive(returns, uneven)
         for name, reason in sorted(stayed.items()):
+            if name == "_":  # IPython's last output, which a cell uses for what it throws away
+                continue
             if name in self._namespace:
                 self._say(f"`{name}` stays on the workers; the session keeps its earlier value.")
             elif reason:

@@ -43,6 +43,16 @@ model = keras.Sequential([keras.Input((4,)), *layers])
 model.compile("sgd", "sparse_categorical_crossentropy", weighted_metrics=["accuracy"])
 history = model.fit(tokens, tokens[::-1], batch_size=21, epochs=2, shuffle=False, verbose=0)
 """,
+    "embeddings of positions and of a constant": """
+class Places(keras.layers.Layer):
+    def __init__(self):
+        super().__init__()
+        self.place, self.kind = keras.layers.Embedding(8, 3), keras.layers.Embedding(2, 3)
+    def call(self, rows):
+        places = self.place(tf.range(8) // 2)[None] * rows[:, None]
+        return tf.reduce_mean(places, 1) * self.kind(tf.zeros_like(rows[:, 0], "int32"))
+"""
+    + dense('keras.optimizers.Adam(0.1), "mse"', "Places(), ").replace("=21", "=16"),
     "a metric that keeps a maximum": """
 class Worst(keras.metrics.Metric):
     def __init__(self):

@@ -163,14 +163,9 @@ class Division:
         return [np.concatenate(parts) for parts in zip(*filled)], np.array(starts, np.int64)
 
     def dense_gradients(self, arrays: Arrays) -> Arrays:
-        return self._watched(self.mean("gradients", arrays), is_sparse=False)
+        return self.shown_to_the_check(self.mean("gradients", arrays), is_sparse=False)
 
-    def sparse_gradient(self, arrays: Arrays) -> Arrays:
-        values, indices = arrays
-        weighted = values * values.dtype.type(self.weight)
-        return self._watched(self.gather("gradients", [weighted, indices])[0], is_sparse=True)
-
-    def _watched(self, arrays: Arrays, is_sparse: bool) -> Arrays:
+    def shown_to_the_check(self, arrays: Arrays, is_sparse: bool) -> Arrays:
         return arrays if self._watch is None else self._watch(arrays, is_sparse)
 
     def weighted_number(self, arrays: Arrays) -> Arrays:

@@ -18,6 +18,7 @@ from glue_ray_magics.keras_state.keras_private import ancestry
 from glue_ray_magics.train.keras import tf_private
 from glue_ray_magics.train.keras.divided import exchanges
 from glue_ray_magics.train.keras.divided.division import Division
+from glue_ray_magics.train.keras.divided.sparse import SparseGradient
 
 
 def install(division: Division, tell: Callable[[CodeType], float]) -> None:
@@ -60,7 +61,7 @@ def _combine(division: Division, gradients: list[Any]) -> list[Any]:
         if isinstance(each, tf.IndexedSlices):
             given = [each.values, each.indices]
             specs = list(map(exchanges.any_rows, given))
-            values, indices = exchanges.call(division, division.sparse_gradient, given, specs)
+            values, indices = exchanges.call(division, SparseGradient(division), given, specs)
             combined.append(tf.IndexedSlices(values, indices, each.dense_shape))
         else:
             combined.append(dense.pop(0))

@@ -85,7 +85,7 @@ class Check:
         """
         wanted = self._gradients[self._compared]
         self._compared += 1
-        found, expected = ([_summed(*each)] if is_sparse else each for each in (arrays, wanted))
+        found, expected = (_summed(*each) if is_sparse else each for each in (arrays, wanted))
         floor = _NEGLIGIBLE + 1e-2 * self._gradient_share * np.hypot.reduce(
             list(map(_norm, expected))
         )
@@ -120,12 +120,13 @@ def _dense_leaves(outputs: Any) -> list[Any]:
     return [np.asarray(leaf) for leaf in leaves]
 
 
-def _summed(values: Any, indices: Any) -> Any:
-    """A sparse gradient with each row once, in order."""
+def _summed(values: Any, indices: Any) -> Arrays:
+    """A sparse gradient's sum for each index, and the root of the squares that Adam would add."""
     rows, positions = np.unique(indices, return_inverse=True)
-    total = np.zeros((len(rows), *values.shape[1:]))
+    total, squares = np.zeros((2, len(rows), *values.shape[1:]))
     np.add.at(total, positions, values)
-    return total
+    np.add.at(squares, positions, np.square(values, dtype=np.float64))
+    return [total, np.sqrt(squares)]
 
 
 def _is_real(array: Any) -> bool:
