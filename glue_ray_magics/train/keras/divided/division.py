@@ -7,7 +7,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from enum import Enum
-from typing import Any, Callable
+from typing import Any, Callable, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -24,7 +24,15 @@ class Code(Enum):
     LOOP = "loop"  # the body of a cell's own loop over `shard(...)`
 
 
-def unseen_variable(numbers: Sequence[int]) -> Any:
+class Trace(NamedTuple):
+    """What the exchanges need to know of the step that is being traced."""
+
+    array: Any  # one of its inputs
+    first_rows: int | None  # of its first batch; None for Keras 2, which has one trace for all
+    scales_loss: bool
+
+
+def unseen_variable(numbers: Sequence[Any]) -> Any:
     """Made on another thread, since `tf.function` and `Lambda` forbid new variables in a trace."""
 
     def make() -> Any:
@@ -48,7 +56,7 @@ class Division:
         self._thread = threading.local()
         self.counts: list[int] | None = None
         self._watch: Callable[[Arrays, bool], Arrays] | None = None
-        self._traced: tuple[Any, int] = None, 0
+        self.trace: Trace | None = None
         self._span: Any = None
         self._span_value = _ALONE
 
@@ -66,25 +74,26 @@ class Division:
             self._thread.code = before
 
     @contextlib.contextmanager
-    def tracing(self, array: Any, first_rows: int) -> Iterator[None]:
-        """Around the trace of a step that is given this array, among others."""
-        self._traced = array, first_rows
+    def tracing(self, trace: Trace) -> Iterator[None]:
+        self.trace = trace
         try:
             with self.running(Code.STEP):
                 yield
         finally:
-            self._traced = None, 0
+            self.trace = None
 
-    def static_rows(self) -> Any:
-        """What `shape[0] or 1` is in one process of Keras 3.
+    def is_like_the_first(self) -> Any:
+        """Whether the batch has as many rows as the first, as a tensor.
 
-        That knows the size of its first batch, and traces once more for all other sizes.
+        One process of Keras 3 has a trace that knows that size, and a second for all others.
         """
-        if self.code is Code.LOOP:
-            return self.span[2]
-        array, first_rows = self._traced
-        rows = tf.maximum(tf.cast(tf.shape(array)[0], tf.int64), self.span[2])
-        return tf.where(tf.equal(rows, first_rows), rows, tf.ones_like(rows))
+        if self.trace is None or self.trace.first_rows is None:
+            return tf.constant(True)
+        return tf.equal(self.all_rows(), self.trace.first_rows)
+
+    def all_rows(self) -> Any:
+        own = 0 if self.trace is None else tf.shape(self.trace.array)[0]
+        return tf.maximum(tf.cast(own, tf.int64), self.span[2])
 
     @property
     def span(self) -> Any:

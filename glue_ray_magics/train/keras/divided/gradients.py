@@ -28,7 +28,10 @@ def install(division: Division, tell: Callable[[CodeType], float]) -> None:
     @tf_private.as_written
     @functools.wraps(stock)
     def gradient(tape: Any, target: Any, sources: Any, *args: Any, **kwargs: Any) -> Any:
-        result = stock(tape, target, sources, *args, **kwargs)
+        if division.trace and division.trace.scales_loss and not (args or kwargs):
+            result = _at_the_whole_batchs_scale(division, stock, tape, target, sources)
+        else:
+            result = stock(tape, target, sources, *args, **kwargs)
         found = tf.nest.flatten(result)
         shared = [
             position
@@ -46,6 +49,18 @@ def install(division: Division, tell: Callable[[CodeType], float]) -> None:
         return tf.nest.pack_sequence_as(result, found)
 
     tf.GradientTape.gradient = gradient
+
+
+def _at_the_whole_batchs_scale(
+    division: Division, stock: Callable[..., Any], tape: Any, target: Any, sources: Any
+) -> Any:
+    """A row counts for more in a part's mean than in the batch's, and could overflow float16."""
+    parts = tf.where(tf.equal(division.span[1], division.span[2]), 1, division.size)
+    seeds = tf.nest.map_structure(lambda t: tf.ones_like(t) / tf.cast(parts, t.dtype), target)
+    return tf.nest.map_structure(
+        lambda each: None if each is None else tf.scalar_mul(tf.cast(parts, each.dtype), each),
+        stock(tape, target, sources, seeds),
+    )
 
 
 def _scaled(gradient: Any, factor: float) -> Any:

@@ -53,7 +53,7 @@ def install(division: Division, keras: Any) -> None:
         return _own_rows(division, value) if has_rows and value.shape.rank else value
 
     keras.losses.Loss.__call__ = __call__
-    _weigh_masks_by_the_whole_batch(division, *tf_private.mask_weigher(keras))
+    _weigh_masks_by_the_whole_batch(division, keras)
 
 
 def _own_rows(division: Division, whole: Any) -> Any:
@@ -62,9 +62,12 @@ def _own_rows(division: Division, whole: Any) -> Any:
     return whole[start * each : (start + rows) * each]
 
 
-def _weigh_masks_by_the_whole_batch(division: Division, module: Any, name: str) -> None:
+def _weigh_masks_by_the_whole_batch(division: Division, keras: Any) -> None:
     """Keras makes a masked mean by scaling the mask up by the share that it hides."""
+    module, name = tf_private.mask_weigher(keras)
     stock = getattr(module, name)
+    # For a batch that is all masked, Keras 2 gives NaN.
+    divide = tf.math.divide_no_nan if tf_private.is_keras_3(keras) else tf.divide
     signature = inspect.signature(stock)
 
     @tf_private.as_written
@@ -77,6 +80,6 @@ def _weigh_masks_by_the_whole_batch(division: Division, module: Any, name: str) 
         counts = [tf.cast(tf.size(mask), tf.float64), tf.reduce_sum(mask)]
         size, valid = exchanges.total(division, "a mask", counts)
         weights = stock(**{**given, "reduction": "sum"})
-        return weights * tf.cast(tf.math.divide_no_nan(size, valid), weights.dtype)
+        return weights * tf.cast(divide(size, valid), weights.dtype)
 
     setattr(module, name, weigh)

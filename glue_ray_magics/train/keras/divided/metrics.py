@@ -52,7 +52,9 @@ def _divided(division: Division, metric: Any, stock: Callable[..., Any]) -> Call
             args, kwargs = _whole_numbers(division, metric, arguments)
             # Keras 3 weighs each output's own loss by a static shape.
             if "sample_weight" in kwargs and _is_called_by("CompileLoss", sys._getframe(1)):
-                kwargs = {**kwargs, "sample_weight": division.static_rows()}
+                rows = division.all_rows()
+                weight = tf.where(division.is_like_the_first(), rows, tf.ones_like(rows))
+                kwargs = {**kwargs, "sample_weight": weight}
         elif _only_adds(metric):
             return _share_additions(division, metric, lambda: stock(*args, **kwargs))
         else:

@@ -95,16 +95,20 @@ def _repeatable(division: Division, stock: Callable[..., Any], stateless: Any) -
     def draw(shape: Any, *args: Any, seed: Any = 0, seed2: Any = 0, **kwargs: Any) -> Any:
         if division.code is not Code.STEP or tf.executing_eagerly():
             return stock(shape, *args, seed=seed, seed2=seed2, **kwargs)
-        if not (seed or seed2):
-            seed, seed2 = secrets.randbits(62), secrets.randbits(62)
-        state = unseen_variable([seed or 0, 0, seed2 or 0])
+        is_seeded = bool(seed or seed2)
+        starts = [  # one for each of Keras 3's two traces
+            [seed or 0, 0, seed2 or 0] if is_seeded else [secrets.randbits(62), 0, 0]
+            for _ in range(2)
+        ]
+        state = unseen_variable(starts)
         graph = tf.compat.v1.get_default_graph()
         while graph.building_function:  # A graph holds the variables that it uses only weakly.
             graph.add_to_collection(__name__, state)
             graph = graph.outer_graph
-        now = tf.bitcast(state.read_value(), tf.uint64)
-        drawn = tf.reduce_prod(tf.cast(shape, tf.int64))
-        state.assign_add(drawn * tf.constant([0, _STRIDE, 0], tf.int64), read_value=False)
+        which = tf.one_hot(tf.cast(division.is_like_the_first(), tf.int32), 2, dtype=tf.int64)
+        now = tf.bitcast(tf.reduce_sum(state.read_value() * which[:, None], 0), tf.uint64)
+        stride = tf.reduce_prod(tf.cast(shape, tf.int64)) * tf.constant([0, _STRIDE, 0], tf.int64)
+        state.assign_add(which[:, None] * stride, read_value=False)
         rest = dict(zip(("dtype",) if len(args) == 1 else ("minval", "maxval"), args))
         return stateless(shape=shape, key=now[:1], counter=now[1:], alg=_PHILOX, **rest, **kwargs)
 

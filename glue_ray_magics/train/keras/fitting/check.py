@@ -49,6 +49,8 @@ class Check:
             self._gradient_share, self._value_share = _COARSE_GRADIENTS, _COARSE_VALUES
         self._compared = 0
         self._gradients_differ = False
+        self._scales_loss = step.scales_loss
+        self.trial_overflowed = False  # as a small part may, under a loss scale that is settling
 
     def _read(self) -> list[Any]:
         return [variable.numpy() for variable in self._variables]
@@ -68,7 +70,7 @@ class Check:
     @property
     def can_tell(self) -> bool:
         """False if the gradients overflowed, as they do while a loss scale settles."""
-        return all(np.isfinite(array).all() for arrays in self._gradients for array in arrays)
+        return all(map(_are_finite, self._gradients))
 
     def go_back(self) -> None:
         self._write(self._before)
@@ -85,6 +87,7 @@ class Check:
         """
         wanted = self._gradients[self._compared]
         self._compared += 1
+        self.trial_overflowed |= self._scales_loss and not _are_finite(arrays)
         found, expected = (_summed(*each) if is_sparse else each for each in (arrays, wanted))
         floor = _NEGLIGIBLE + 1e-2 * self._gradient_share * np.hypot.reduce(
             list(map(_norm, expected))
@@ -111,6 +114,10 @@ class Check:
         pairs = zip(found, wanted)
         is_same = all(_are_close(a, b, share * _norm(b) + _NEGLIGIBLE) for a, b in pairs)
         return None if is_same and len(found) == len(wanted) else "outputs"
+
+
+def _are_finite(arrays: Arrays) -> bool:
+    return all(np.isfinite(array).all() for array in arrays)
 
 
 def _dense_leaves(outputs: Any) -> list[Any]:

@@ -150,9 +150,11 @@ class Leader:
         if batch.has_static_rows and traced.step.static_readers:
             plan.cause = causes.STATIC_ROWS
             return None
+        plan.cause = causes.after_tracing(traced.step)
+        if plan.cause is not None and batch.has_static_rows:
+            return None  # Each of one process's traces has its own stream of random numbers.
         self._known.add(key)
         plan.traced.append(traced)
-        plan.cause = causes.after_tracing(traced.step)
         return traced
 
     def _collect(self, batch: Batch) -> bool:
@@ -247,6 +249,9 @@ class Leader:
             self._in_step.clear()
             with self.call.division.watched(check.compare), step.without_side_effects():
                 outputs = self._together(kind, traced, batch, counts, is_trial=True)
+            if check.trial_overflowed:
+                traced.next_check = traced.runs
+                return None
             if (difference := check.difference(outputs)) is None:
                 return None
         return causes.of_difference(self.call.model, kind, str(difference))

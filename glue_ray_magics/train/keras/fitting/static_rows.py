@@ -7,13 +7,17 @@ cannot see what that changes, since both of its runs use one trace.
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import sys
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
 
 from glue_ray_magics.common.user_modules import is_installed
+
+if TYPE_CHECKING:
+    from glue_ray_magics.train.keras.fitting.rows import Batch
 
 # Keras gives these a shape with no batch size in one process too.
 _SHAPE_FUNCTIONS = ("build", "compute_output_shape")
@@ -41,8 +45,16 @@ def readers() -> Iterator[list[str]]:
         tf.TensorShape.__getitem__ = stock
 
 
-def are_static(iterator: Any) -> bool:
-    """Whether Keras 2 would know the size of this iterator's batches as it traces."""
-    specs = tf.nest.flatten(getattr(iterator, "element_spec", ()))
-    shapes = [spec.shape for spec in specs if hasattr(spec, "shape")]
-    return any(shape.rank and shape[0] is not None for shape in shapes)
+def note_what_is_known(batch: Batch, declared: Any) -> None:
+    """Give a batch the shapes that one process would trace for. Keras 2 has `declared` specs."""
+    specs = [spec for spec in tf.nest.flatten(declared) if hasattr(spec, "dtype")]
+    shapes = [list(spec.shape) if spec.shape.rank else [None] for spec in specs]
+    batch.has_static_rows = declared is None or any(shape[0] is not None for shape in shapes)
+    if batch.layouts is not None and len(shapes) == len(batch.layouts):
+        # Row numbers, which Keras may have been given, have fewer axes than their rows.
+        batch.layouts = tuple(
+            dataclasses.replace(layout, shape=tuple(shape[1:]))
+            if len(shape) == len(layout.shape) + 1
+            else layout
+            for layout, shape in zip(batch.layouts, shapes)
+        )

@@ -9,11 +9,11 @@ from typing import Any, Callable
 import numpy as np
 import tensorflow as tf
 
-from glue_ray_magics.keras_state.keras_private import STEP_CACHE, keras_version_of
+from glue_ray_magics.keras_state.keras_private import STEP_CACHE, ancestry, keras_version_of
 from glue_ray_magics.train.data import batches
 from glue_ray_magics.train.keras import inputs, tf_private
 from glue_ray_magics.train.keras.divided import exchanges
-from glue_ray_magics.train.keras.divided.division import Division
+from glue_ray_magics.train.keras.divided.division import Division, Trace
 from glue_ray_magics.train.keras.fitting import static_rows
 from glue_ray_magics.train.keras.fitting.orders import Form, Kind
 from glue_ray_magics.train.keras.own_loops import OwnLoops
@@ -73,8 +73,11 @@ class Step:
         self._division = division
         self._specs = [inputs.spec_of(layout) for layout in form.layouts]
 
+        first_rows = form.first_rows if keras_version_of(type(model)) == 3 else None
+        self.scales_loss = "LossScale" in "".join(ancestry(getattr(model, "optimizer", None)))
+
         def run(*arrays: Any) -> Any:
-            with division.tracing(arrays[0], form.first_rows):
+            with division.tracing(Trace(arrays[0], first_rows, self.scales_loss)):
                 return _trace_step(model, form.kind, nested(form.nesting, list(arrays)))
 
         with loops.stepping(model), static_rows.readers() as self.static_readers:

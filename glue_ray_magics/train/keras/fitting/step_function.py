@@ -59,10 +59,11 @@ class Epochs:
         if self._touches_each_step:
             self.leader.touch()
         source, outputs = iter(data) if isinstance(data, list) else data, []
-        is_static = tf_private.is_keras_3(self._call.keras) or static_rows.are_static(data)
+        # Keras 2 traces for what its iterator declares, and Keras 3 for each batch as it comes.
+        declared = None if tf_private.is_keras_3(self._call.keras) else data.element_spec
         for _ in range(tf_private.steps_per_execution(self._call.model)):
             try:
-                outputs.append(self._step(kind, plan, next(source), is_static))
+                outputs.append(self._step(kind, plan, next(source), declared))
             except (StopIteration, tf.errors.OutOfRangeError):
                 if not outputs:
                     raise
@@ -71,7 +72,7 @@ class Epochs:
             return outputs[-1]
         return tf.nest.map_structure(lambda *parts: tf.concat(parts, 0), *outputs)
 
-    def _step(self, kind: Kind, plan: Plan, data: Any, is_static: bool) -> Any:
+    def _step(self, kind: Kind, plan: Plan, data: Any, declared: Any) -> Any:
         rows = self._call.rows
         if kind in rows.feeds:
             is_first = kind in self._fresh
@@ -82,7 +83,7 @@ class Epochs:
                 return self._past_the_end(kind, is_first)
         else:
             batch = rows.batch_of(data)
-            batch.has_static_rows = is_static
+            static_rows.note_what_is_known(batch, declared)
         outputs = self._last[kind] = self.leader.step(kind, plan, batch)
         if kind is Kind.TRAIN:
             if (counter := tf_private.train_counter(self._call.model)) is not None:
