@@ -26,7 +26,7 @@ TENSORFLOW_NAMES: Table = {
     "._seed ._rng",
     "ops.gen_random_ops": " ".join(tf_private.DRAWS),
     "ops.gen_stateless_random_ops_v2": " ".join(tf_private.DRAWS.values()),
-    "ops.resource_variable_ops": "._unique_id",
+    "ops.resource_variable_ops": "ResourceVariable ._unique_id",
     "ops.script_ops": "_py_funcs._funcs ._func",
     "ops.stateful_random_ops": f"Generator.{tf_private.GENERATOR_ADVANCE} global_generator",
 }

@@ -102,6 +102,13 @@ def python_call_replaced(operation: Any, results: list[Any]) -> Iterator[None]:
             stock._func = inner
 
 
+def plain_variable(options: dict[str, Any]) -> Any:
+    """The variable that `tf.function` makes of a creator's options in eager mode."""
+    kept = ("initial_value", "trainable", "caching_device", "name", "dtype", "constraint")
+    cls = _module("ops.resource_variable_ops").ResourceVariable
+    return cls(**{name: options.get(name) for name in kept})
+
+
 def stateless_draws() -> list[tuple[Any, str]]:
     """The operations under all random numbers that are drawn from a seed or a `Generator`."""
     return [(_module("ops.gen_stateless_random_ops_v2"), name) for name in DRAWS.values()]

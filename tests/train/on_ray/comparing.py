@@ -1,5 +1,6 @@
 """Runs code as a plain cell and under `%%distributed`, and compares what each leaves."""
 
+import re
 import textwrap
 
 import numpy as np
@@ -10,6 +11,8 @@ WEIGHTS = """[
     if hasattr(w, "numpy") and not any(w is v for m in model.metrics for v in m.variables)
 ]"""
 START = "keras.backend.clear_session(); keras.utils.set_random_seed(1); history, extra = {}, {}"
+# A change of group, and the two lines of a warning from Keras.
+NOT_NOTICES = re.compile(r"workers restart|UserWarning|^  ")
 
 
 def results(shell):
@@ -41,7 +44,7 @@ def assert_same_result(shell, cell, setup="", says=(), options=""):
     shell.run(setup)
     outcome = shell.run(f"%%distributed {options}\n{cell}")
     assert_close(results(shell), wanted)
-    notices = [line for line in outcome.err.splitlines() if "workers restart" not in line]
+    notices = [line for line in outcome.err.splitlines() if not NOT_NOTICES.search(line)]
     expected = [says] if isinstance(says, str) else says
     assert len(notices) == len(expected), notices
     assert all(words in line for words, line in zip(expected, notices, strict=True)), notices

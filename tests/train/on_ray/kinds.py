@@ -78,12 +78,20 @@ extra = {"scores": model.evaluate(x, [y, -y], batch_size=25, verbose=0)}
     ),
     "noise in equal parts": dense(
         middle="keras.layers.Lambda(lambda rows: rows * tf.random.uniform(tf.shape(rows))), "
-    ).replace("=21", "=16"),
+    ).replace("=21", "=20"),
     "batch normalisation": dense(middle="keras.layers.BatchNormalization(momentum=0.5), "),
     "normalised images": dense(
         middle="keras.layers.Reshape((3, 1, 1)), keras.layers.BatchNormalization(), "
         "keras.layers.Flatten(), keras.layers.LayerNormalization(), "
     ),
+    "a pipeline of unknown length": dense('keras.optimizers.AdamW(0.1), "mse"').replace(
+        "x, y, batch_size=21",
+        "tf.data.Dataset.from_tensor_slices((x, y)).filter(lambda _, y: y > 0).batch(8)",
+    ),
+    "a loss scale in half precision": dense(
+        'keras.mixed_precision.LossScaleOptimizer(keras.optimizers.SGD(1e-4)), "mse"',
+        'keras.layers.Dense(3, dtype="mixed_float16"), ',
+    ).replace("=21", "=8"),
     "a Sequence with state": """
 class Turning(keras.utils.Sequence):
     ends = 0

@@ -107,17 +107,32 @@ class Division:
         self._span = None
 
     @contextlib.contextmanager
-    def of(self, counts: list[int] | None, in_blocks: bool = False) -> Iterator[None]:
-        """Around work on a batch of which the ranks have these rows. See `noise` for blocks."""
+    def of(self, counts: list[int] | None) -> Iterator[None]:
+        """Around work on a batch of which the ranks have these rows."""
         before = self.counts, self._span_value
-        span = _ALONE
-        if counts is not None:
-            span = (sum(counts[: self._index]), counts[self._index], sum(counts), int(in_blocks))
-        self._set(counts, span)
+        self._set(counts, self._span_of(counts, in_blocks=False))
         try:
             yield
         finally:
             self._set(*before)
+
+    @contextlib.contextmanager
+    def for_a_step(self, counts: list[int] | None, in_blocks: bool) -> Iterator[None]:
+        """Inside `of`. It leaves `span` set, as the next step is likely to want the same.
+
+        See `noise` for blocks.
+        """
+        before = self.counts
+        self._set(counts, self._span_of(counts, in_blocks))
+        try:
+            yield
+        finally:
+            self.counts = before
+
+    def _span_of(self, counts: list[int] | None, in_blocks: bool) -> tuple[int, int, int, int]:
+        if counts is None:
+            return _ALONE
+        return sum(counts[: self._index]), counts[self._index], sum(counts), int(in_blocks)
 
     @contextlib.contextmanager
     def watched(self, watch: Callable[[Arrays, bool], Arrays]) -> Iterator[None]:

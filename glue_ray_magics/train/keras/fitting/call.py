@@ -12,6 +12,7 @@ import numpy as np
 from glue_ray_magics.keras_state import keras_private
 from glue_ray_magics.train.keras import tf_private, variables
 from glue_ray_magics.train.keras.divided.division import Division
+from glue_ray_magics.train.keras.fitting import causes
 from glue_ray_magics.train.keras.fitting.orders import Form
 from glue_ray_magics.train.keras.fitting.rows import Rows
 from glue_ray_magics.train.keras.fitting.step import Step, steps_of
@@ -36,7 +37,7 @@ class SharedCall:
     shares_random_state: bool = field(default=False, init=False)
 
     def trace(self, key: str, form: Form) -> Step:
-        step = Step(self.model, form, self.division, self.loops)
+        step = Step(self.model, form, self.division, self.loops, causes.has_own_code(self.model))
         steps_of(self.model)[key] = step
         return step
 

@@ -68,6 +68,7 @@ class Rows:
         self.takes_only_rows = True  # as Keras's own steps do
         self._class_weight = arguments.get("class_weight")
         self.feeds: dict[Kind, Feed] = {}
+        self._replaced: set[Kind] = set()
         self._casts: set[Kind] = set()
         self._epochs: dict[Kind, Iterator[feed.Step]] = {}
         self.part: list[Any] = []  # this rank's, of the feed's latest step
@@ -76,6 +77,11 @@ class Rows:
     def stateful(self) -> list[object]:
         """Inputs that reading may change, such as a `Sequence` that counts epochs."""
         return [x for x, _, _ in self._given.values() if inputs.is_indexed(x)]
+
+    def are_read_by_keras(self, kind: Kind) -> bool:
+        """Whether Keras has the call's own input, and not row numbers or a feed's ticks."""
+        # Without validation data, a fit's test batches are split off its own input.
+        return (kind if kind in self._given else self._kind) not in self._replaced
 
     def summary(self) -> dict[Kind, Any]:
         """For each input, something that is equal on ranks which hold the same rows."""
@@ -125,6 +131,7 @@ class Rows:
                 raise DataError(f"The data has no rows, so there is nothing to {method}.")
 
     def _give_keras(self, kind: Kind, x: Any, y: Any, weights: Any) -> None:
+        self._replaced.add(kind)
         if kind is not self._kind:
             given = (x, y) if weights is None else (x, y, weights)
             self._arguments["validation_data"] = x if is_tf_dataset(x) else given

@@ -14,7 +14,7 @@ from glue_ray_magics.train.data import batches
 from glue_ray_magics.train.keras import inputs, tf_private
 from glue_ray_magics.train.keras.divided import exchanges
 from glue_ray_magics.train.keras.divided.division import Division, Trace
-from glue_ray_magics.train.keras.fitting import static_rows
+from glue_ray_magics.train.keras.fitting import new_variables, static_rows
 from glue_ray_magics.train.keras.fitting.orders import Form, Kind
 from glue_ray_magics.train.keras.own_loops import OwnLoops
 
@@ -35,63 +35,47 @@ def method_of(model: Any, kind: Kind) -> Any:
 
 
 def _trace_step(model: Any, kind: Kind, data: Any) -> Any:
-    with _initialised_after_an_error():
+    with new_variables.initialised_after_an_error():
         if keras_version_of(type(model)) == 3:  # Only Keras 2 applies AutoGraph to a step.
             return tf.autograph.experimental.do_not_convert(method_of(model, kind))(data)
         return tf_private.run_autographed(method_of(model, kind), data)
 
 
-@contextlib.contextmanager
-def _initialised_after_an_error() -> Iterator[None]:
-    """A failed trace leaves its new variables without values, and the model keeps them."""
-    made = []
-
-    def note(create: Callable[..., Any], **options: Any) -> Any:
-        variable = create(**options)
-        if not tf.executing_eagerly():
-            made.append((variable, options["initial_value"]))
-        return variable
-
-    try:
-        with tf.variable_creator_scope(note):
-            yield
-    except Exception:
-        values = [
-            (v, first if callable(first) else tf.get_static_value(first)) for v, first in made
-        ]
-        with tf.init_scope():
-            for variable, first in values:
-                if first is not None:
-                    variable.assign(first() if callable(first) else first)
-        raise
-
-
 class Step:
     """Every rank traces one at the leader's order."""
 
-    def __init__(self, model: Any, form: Form, division: Division, loops: OwnLoops) -> None:
+    def __init__(
+        self, model: Any, form: Form, division: Division, loops: OwnLoops, has_own_code: bool
+    ) -> None:
         self._division = division
         self._specs = [inputs.spec_of(layout) for layout in form.layouts]
-
         first_rows = form.first_rows if keras_version_of(type(model)) == 3 else None
         self.scales_loss = "LossScale" in "".join(ancestry(getattr(model, "optimizer", None)))
+        hidden: list[Any] = []
 
         def run(*arrays: Any) -> Any:
-            with division.tracing(Trace(arrays[0], first_rows, self.scales_loss)):
+            scope = contextlib.nullcontext() if has_own_code else new_variables.hidden(hidden)
+            with scope, division.tracing(Trace(arrays[0], first_rows, self.scales_loss)):
                 return _trace_step(model, form.kind, nested(form.nesting, list(arrays)))
 
         with loops.stepping(model), static_rows.readers() as self.static_readers:
-            self._function = tf.function(run, autograph=False).get_concrete_function(*self._specs)
+            self._trace(run)
+            # One process traces again after making variables, and each trace takes new seeds.
+            if hidden and (self.has_noise or self.unrepeatable_operation):
+                self._trace(run)
         by_handle = {id(variable.handle): variable for variable in self._function.variables}
         by_handle.pop(id(division.span.handle), None)
         # In the order of their first use, which is the same on every rank.
         used = map(id, self._function.captured_inputs)
         self.variables = [by_handle[handle] for handle in used if handle in by_handle]
+
+    def _trace(self, run: Callable[..., Any]) -> None:
+        self._function = tf.function(run, autograph=False).get_concrete_function(*self._specs)
         self._operations = self._function.graph.get_operations()
 
     def run(self, arrays: list[Any], counts: list[int] | None, in_blocks: bool = False) -> Any:
         """With no `counts`, the arrays are the whole batch."""
-        with self._division.of(counts, in_blocks):
+        with self._division.for_a_step(counts, in_blocks):
             return self._function(*map(inputs.as_tensor, arrays, self._specs))
 
     @property

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import time
 from typing import Any, Callable
 
@@ -31,7 +32,17 @@ class StepFunction:
 
     def __call__(self, data: Any) -> Any:
         driver = self._driver()
-        return self._stock(data) if driver is None else driver.execute(self._kind, self.plan, data)
+        if driver is None:
+            return self._stock(data)
+        try:
+            return driver.execute(self._kind, self.plan, data)
+        except (StopIteration, tf.errors.OutOfRangeError):
+            # Keras 2 reads inside its step. The step that finds the data's end still does all that
+            # needs no data: it counts as an iteration, and decays weights and moments.
+            if self._kind is Kind.TRAIN and driver.reads_as_keras_2:
+                driver.leader.touch()
+                self._stock(data)
+            raise
 
 
 class Epochs:
@@ -43,8 +54,19 @@ class Epochs:
         self._touches_each_step = touches_each_step
         self._fresh = set(Kind)
         self._last: dict[Kind, Any] = {}
+        self._iterators: dict[Kind, Any] = {}
         self._started = self._shown = time.monotonic()
         self.progress: Progress | None = None
+
+    @property
+    def reads_as_keras_2(self) -> bool:
+        is_keras_2 = not tf_private.is_keras_3(self._call.keras)
+        return is_keras_2 and self._call.rows.are_read_by_keras(Kind.TRAIN)
+
+    def release_iterators(self) -> None:
+        """On a busy machine, freeing one may wait for its autotuner's next turn: up to a minute."""
+        held = [self._iterators.pop(kind) for kind in list(self._iterators)]
+        threading.Thread(target=held.clear, daemon=True).start()
 
     def begin(self, kind: Kind, epoch: int | None = None) -> None:
         self._fresh.add(kind)
@@ -58,6 +80,10 @@ class Epochs:
         """`data` is an iterator, or in Keras 3's `predict` a list of batches."""
         if self._touches_each_step:
             self.leader.touch()
+        if not self._call.rows.are_read_by_keras(kind):  # so a late end has no effects
+            if self._iterators.get(kind, data) is not data and not isinstance(data, list):
+                self.release_iterators()
+            self._iterators[kind] = data
         source, outputs = iter(data) if isinstance(data, list) else data, []
         # Keras 2 traces for what its iterator declares, and Keras 3 for each batch as it comes.
         declared = None if tf_private.is_keras_3(self._call.keras) else data.element_spec
