@@ -15,7 +15,7 @@ from tests.support.notebook import Notebook
 
 SHORT_CELL = "%%distributed\nmodel = short_training(x, y)"
 MNIST_CELL = "%%distributed\nresult = timed_fit(tutorial_network(), images, labels, BATCH)"
-SAME_HISTORY = 1e-3
+SAME_LOSS = 1e-4
 
 
 def running_again(notebook: Notebook, rounds: int) -> None:
@@ -56,10 +56,12 @@ def throughput(notebook: Notebook, rounds: int) -> None:
         "two workers that never talk": lambda: float(notebook.evaluate("silent_fit(silent)")),
     }
     print(compare("Two-worker fit of the MNIST network: samples per second", contenders, rounds))
-    gap = max(abs(mine - theirs) for mine, theirs in zip(losses["ours"], losses["stock"]))
-    print(f"  largest difference from stock in an epoch's loss: {gap:.1e}", flush=True)
-    if not gap <= SAME_HISTORY:
-        raise SystemExit(f"The histories differ by more than {SAME_HISTORY}: {losses}")
+    # Later epochs prove nothing: in one process too, a change in the data's last bit can tip a
+    # ReLU, and move the third epoch's loss by 0.015.
+    gap = abs(losses["ours"][0] - losses["stock"][0])
+    print(f"  difference from stock in the first epoch's loss: {gap:.1e}", flush=True)
+    if not gap <= SAME_LOSS:
+        raise SystemExit(f"The losses differ by more than {SAME_LOSS}: {losses}")
 
 
 def main() -> None:

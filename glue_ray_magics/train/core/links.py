@@ -153,6 +153,13 @@ class Links:
         """Every rank's `value`, in rank order."""
         return self._swap(purpose, [value] * self._rank.size)
 
+    def buffer(self, size: int, dtype: Any) -> Any:
+        """An array to fill for the next `sum`."""
+        is_large = size * np.dtype(dtype).itemsize > _SMALL_BYTES
+        if is_large and self._shared is not None and self.share_memory:
+            return self._shared.next_slot(size, dtype)
+        return np.empty(size, dtype)
+
     def sum(self, purpose: str, values: Any) -> Any:
         """The sum of every rank's flat array. All get the same bits."""
         purpose = f"{purpose} ({len(values)} numbers)"

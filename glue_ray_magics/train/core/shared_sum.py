@@ -49,6 +49,11 @@ class SharedSum:
                 shared = None if path is None else cls(path, index, size)
             return shared if all(gather_all("sharing memory", shared is not None)) else None
 
+    def next_slot(self, size: int, dtype: Any) -> Any:
+        """If they fit, where `sum` would copy this many values to. Filling it saves that copy."""
+        slot = self._slots[self._rounds % 2][self._index].view(dtype)
+        return slot[:size] if size <= len(slot) else np.empty(size, dtype)
+
     def sum(self, values: Any, wait_for_all: Callable[[], object]) -> Any:
         total = np.empty_like(values)
         per_round = self._slots.shape[-1] // values.itemsize

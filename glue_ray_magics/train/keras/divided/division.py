@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -163,13 +164,16 @@ class Division:
         if self.counts is None:
             return arrays
         is_single = all(array.dtype == np.float32 for array in arrays)
-        flat = np.concatenate([a.ravel() for a in arrays], dtype="f4" if is_single else "f8")
-        if self.rows:
-            flat *= factor
-        else:
-            flat[:] = 0  # The mean of no rows is NaN.
-        ends = np.cumsum([array.size for array in arrays])
-        pieces = np.split(self._links.sum(purpose, flat), ends[:-1])
+        ends = list(itertools.accumulate(array.size for array in arrays))
+        places = list(map(slice, [0, *ends], ends))
+        flat = self._links.buffer(ends[-1], np.float32 if is_single else np.float64)
+        for array, place in zip(arrays, places):
+            if self.rows:
+                np.multiply(array.ravel(), factor, out=flat[place], dtype=flat.dtype)
+            else:
+                flat[place] = 0  # The mean of no rows is NaN.
+        summed = self._links.sum(purpose, flat)
+        pieces = [summed[place] for place in places]
         return [p.reshape(a.shape).astype(a.dtype, copy=False) for p, a in zip(pieces, arrays)]
 
     def mean(self, purpose: str, arrays: Arrays) -> Arrays:

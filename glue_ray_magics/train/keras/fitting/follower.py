@@ -37,7 +37,10 @@ def _obey(call: SharedCall, hooks: Any, order: orders.Order) -> None:
 
     if isinstance(order, orders.Run):
         with call.host.rank.gate.step():
-            reply(_run(call, order))
+            outputs = _run(call, order)
+            if order.wants_outputs:
+                leaves = tf.nest.flatten(outputs)
+                reply([None if leaf is None else batches.to_numpy(leaf) for leaf in leaves])
     elif isinstance(order, orders.Advance):
         call.rows.advance(order.kind, order.starts_epoch)
     elif isinstance(order, orders.Collect):
@@ -58,12 +61,11 @@ def _obey(call: SharedCall, hooks: Any, order: orders.Order) -> None:
         reply(bool(getattr(call.model, "stop_training", False)))
 
 
-def _run(call: SharedCall, order: orders.Run) -> list[Any]:
+def _run(call: SharedCall, order: orders.Run) -> Any:
     step, rows = steps_of(call.model)[order.key], call.rows
     part = rows.part if order.part is None else rows.values(order.part)
     with contextlib.ExitStack() as stack:
         if order.is_trial:
             stack.enter_context(call.division.watched(check.follow_trial(call.host.links)))
             stack.enter_context(step.without_side_effects())
-        outputs = step.run(part, order.counts, order.in_blocks)
-    return [None if leaf is None else batches.to_numpy(leaf) for leaf in tf.nest.flatten(outputs)]
+        return step.run(part, order.counts, order.in_blocks)

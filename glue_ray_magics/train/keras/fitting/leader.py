@@ -196,13 +196,17 @@ class Leader:
         if batch.arrays is not None:
             parts = rows.cut(batch.arrays, counts)
             own = self.call.rows.values(parts[0])
+        # Keras's own step returns only metrics, which are the same on every rank.
+        gathers = is_trial or kind is not Kind.TRAIN or not traced.step.is_keras_own
         with self.call.host.rank.gate.step():
+            options = traced.in_blocks, is_trial, gathers
             given = {
-                other: orders.Run(traced.key, counts, parts[other], traced.in_blocks, is_trial)
-                for other in self._links.others
+                n: orders.Run(traced.key, counts, parts[n], *options) for n in self._links.others
             }
             self._links.send(orders.ORDER, given)
             outputs = traced.step.run(own, counts, traced.in_blocks)
+            if not gathers:
+                return outputs
             views = [tf.nest.flatten(outputs), *self.replies()]
         merged = [_merge(kind, list(leaves), counts) for leaves in zip(*views)]
         return tf.nest.pack_sequence_as(outputs, merged)

@@ -46,9 +46,11 @@ def first(epochs: Epochs, report: FitReport, verbose: Any, first_epoch: int) -> 
 
     def on_test_begin(logs: Any = None) -> None:
         rank.activity = "evaluating" if epochs.progress is None else "validating"
+        epochs.count_steps()
         epochs.begin(Kind.TEST)
 
     def on_epoch_end(epoch: int, logs: Any = None) -> None:
+        epochs.count_steps()
         epochs.leader.touch()
         if epochs.progress is not None:
             rank.progress = dataclasses.replace(epochs.progress, logs=inputs.numbers(logs or {}))

@@ -188,6 +188,7 @@ class Methods:
                 last = listeners.last(epochs, destinations, bool(relays), watches_batches)
                 arguments.update(verbose=0, callbacks=[first, *given, last])
             result = stock(model, **arguments)
+        epochs.count_steps()
         epochs.release_iterators()
         if given or method == "fit":
             leader.touch()

@@ -69,13 +69,14 @@ class Collect:
 
 @dataclass(frozen=True)
 class Run:
-    """Run a step on `part`, or on this rank's part of the feed's step, and send the outputs."""
+    """Run a step on `part`, or on this rank's part of the feed's step."""
 
     key: str
     counts: list[int]
     part: list[Any] | None
     in_blocks: bool
     is_trial: bool
+    wants_outputs: bool
 
 
 @dataclass(frozen=True)

@@ -51,6 +51,7 @@ class Step:
         self._specs = [inputs.spec_of(layout) for layout in form.layouts]
         first_rows = form.first_rows if keras_version_of(type(model)) == 3 else None
         self.scales_loss = "LossScale" in "".join(ancestry(getattr(model, "optimizer", None)))
+        self.is_keras_own = not has_own_code
         hidden: list[Any] = []
 
         def run(*arrays: Any) -> Any:

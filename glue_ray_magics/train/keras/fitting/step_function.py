@@ -54,6 +54,7 @@ class Epochs:
         self._touches_each_step = touches_each_step
         self._fresh = set(Kind)
         self._last: dict[Kind, Any] = {}
+        self._uncounted = 0
         self._iterators: dict[Kind, Any] = {}
         self._started = self._shown = time.monotonic()
         self.progress: Progress | None = None
@@ -62,6 +63,12 @@ class Epochs:
     def reads_as_keras_2(self) -> bool:
         is_keras_2 = not tf_private.is_keras_3(self._call.keras)
         return is_keras_2 and self._call.rows.are_read_by_keras(Kind.TRAIN)
+
+    def count_steps(self) -> None:
+        """Bring Keras 2's counter up to date, before a callback such as TensorBoard reads it."""
+        steps, self._uncounted = self._uncounted, 0
+        if steps and (counter := tf_private.train_counter(self._call.model)) is not None:
+            counter.assign_add(steps, read_value=False)
 
     def release_iterators(self) -> None:
         """On a busy machine, freeing one may wait for its autotuner's next turn: up to a minute."""
@@ -112,8 +119,9 @@ class Epochs:
             static_rows.note_what_is_known(batch, declared)
         outputs = self._last[kind] = self.leader.step(kind, plan, batch)
         if kind is Kind.TRAIN:
-            if (counter := tf_private.train_counter(self._call.model)) is not None:
-                counter.assign_add(1, read_value=False)
+            self._uncounted += 1
+            if self._touches_each_step:
+                self.count_steps()
             self._count(batch.rows, outputs)
         return outputs
 
