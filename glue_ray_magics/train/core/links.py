@@ -17,6 +17,7 @@ import secrets
 import select
 import socket
 import struct
+import time
 from collections.abc import Iterable
 from typing import Any
 
@@ -32,6 +33,8 @@ SHARED_MEMORY = "GLUE_RAY_SHARED_MEMORY"
 _LENGTH = struct.Struct("!Q")
 _CONNECT_SECONDS = 30
 _HANDSHAKE_SECONDS = 2
+# A rank that has gone to sleep is slow to wake, and most waits are shorter than this.
+_AWAKE_SECONDS = 0.005
 # Below this, a sum's cost is in its number of messages and not in their size.
 _SMALL_BYTES = 2**16
 
@@ -200,6 +203,7 @@ class Links:
 
     def _move(self, unsent: dict[int, memoryview], unread: dict[int, _Reader]) -> None:
         """Writes and reads in turn: two ranks that only wrote to each other would block."""
+        awake_until = time.monotonic() + _AWAKE_SECONDS
         while True:
             for to in list(unsent):
                 try:
@@ -220,7 +224,10 @@ class Links:
             for other in {*unsent, *unread}:
                 events = select.POLLOUT * (other in unsent) | select.POLLIN * (other in unread)
                 poll.register(self._sockets[other], events)
-            poll.poll(1000 * WAKE_SECONDS)
+            while not poll.poll(0) and time.monotonic() < awake_until:
+                os.sched_yield()
+            if time.monotonic() >= awake_until:
+                poll.poll(1000 * WAKE_SECONDS)
 
 
 def _handshake(secret: bytes, index: int) -> bytes:
