@@ -10,6 +10,8 @@ import tempfile
 import time
 from pathlib import Path
 
+import psutil
+
 from benchmarks.compare import compare
 from tests.support.notebook import Notebook
 
@@ -18,8 +20,16 @@ MNIST_CELL = "%%distributed\nresult = timed_fit(tutorial_network(), images, labe
 SAME_LOSS = 1e-4
 
 
+def wait_for_an_idle_machine() -> None:
+    """Ray Train's workers use a core for some seconds after its cell has ended."""
+    for _ in range(30):
+        if psutil.cpu_percent(interval=1) < 15:
+            return
+
+
 def running_again(notebook: Notebook, rounds: int) -> None:
     def seconds(cell: str) -> float:
+        wait_for_an_idle_machine()
         started = time.perf_counter()
         notebook.run(cell)
         return time.perf_counter() - started

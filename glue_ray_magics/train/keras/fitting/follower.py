@@ -56,6 +56,9 @@ def _obey(call: SharedCall, hooks: Any, order: orders.Order) -> None:
         # The leader's run of it has the errors that matter.
         with contextlib.suppress(Exception):
             run_whole(call.model, order.kind, call.loops)(order.data)
+    elif isinstance(order, orders.WarmUp):
+        with contextlib.suppress(tf.errors.OpError):  # The trial will meet it again.
+            steps_of(call.model)[order.key].run(call.rows.values(order.part), None)
     elif isinstance(order, orders.Hook):
         getattr(hooks, order.name)(*order.arguments)
         reply(bool(getattr(call.model, "stop_training", False)))

@@ -220,6 +220,9 @@ class Leader:
         if not self._collect(batch):
             self._note("Not checked against the whole batch: the ranks' rows differ in shape.")
             return self._together(kind, traced, batch, counts)
+        if traced.runs == 1 and step.is_keras_own:  # Other code may have side effects.
+            self.order(orders.WarmUp(traced.key, rows.cut(batch.arrays or [], counts)[-1]))
+            self.touch()
         check = Check(step, self._links, causes.normalises(call.model))
         try:
             with call.division.watched(check.record):
@@ -228,6 +231,7 @@ class Leader:
             check.go_back()
             traced.next_check = np.inf
             self._note("Not checked against the whole batch: it does not fit one device.")
+            self._bring_in_step(traced)
             return self._together(kind, traced, batch, counts)
         check.keep(outputs)
         if not check.can_tell:

@@ -48,6 +48,14 @@ class Build:
 
 
 @dataclass(frozen=True)
+class WarmUp:
+    """Run a step on these rows alone, so that TensorFlow optimises it while the leader checks."""
+
+    key: str
+    part: list[Any]
+
+
+@dataclass(frozen=True)
 class Synchronise:
     """Take the leader's values of a step's variables; with no key, of the model's weights."""
 
@@ -98,4 +106,4 @@ class End:
     plain_state: Any
 
 
-Order = Union[Trace, Build, Synchronise, Advance, Collect, Run, Hook, End]
+Order = Union[Trace, Build, WarmUp, Synchronise, Advance, Collect, Run, Hook, End]

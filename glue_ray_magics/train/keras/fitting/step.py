@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from collections.abc import Iterator
 from typing import Any, Callable
 
@@ -64,6 +65,7 @@ class Step:
             # One process traces again after making variables, and each trace takes new seeds.
             if hidden and (self.has_noise or self.unrepeatable_operation):
                 self._trace(run)
+        self._executor = "SINGLE_THREADED_EXECUTOR" if self._suits_one_thread() else None
         by_handle = {id(variable.handle): variable for variable in self._function.variables}
         by_handle.pop(id(division.span.handle), None)
         # In the order of their first use, which is the same on every rank.
@@ -74,9 +76,18 @@ class Step:
         self._function = tf.function(run, autograph=False).get_concrete_function(*self._specs)
         self._operations = self._function.graph.get_operations()
 
+    def _suits_one_thread(self) -> bool:
+        """With one core, handing operations to other threads only costs time."""
+        has_one_core = os.environ.get("TF_NUM_INTRAOP_THREADS") == "1"
+        # That executor cannot run all that a branch, a loop or a user's code may hold.
+        is_flat = not any(map(_calls_a_function, self._operations))
+        is_plain = self.is_keras_own and is_flat
+        return has_one_core and is_plain and not tf.config.list_logical_devices("GPU")
+
     def run(self, arrays: list[Any], counts: list[int] | None, in_blocks: bool = False) -> Any:
         """With no `counts`, the arrays are the whole batch."""
-        with self._division.for_a_step(counts, in_blocks):
+        executor = tf.experimental.function_executor_type(self._executor)
+        with self._division.for_a_step(counts, in_blocks), executor:
             return self._function(*map(inputs.as_tensor, arrays, self._specs))
 
     @property
@@ -104,6 +115,10 @@ class Step:
                     zeros = [np.zeros((), output.dtype.as_numpy_dtype) for output in each.outputs]
                     stack.enter_context(tf_private.python_call_replaced(each, zeros))
             yield
+
+
+def _calls_a_function(operation: Any) -> bool:
+    return bool(operation.type.endswith(("If", "While", "Case", "Call")))
 
 
 def flattened(data: Any) -> tuple[Any, list[Any]]:
