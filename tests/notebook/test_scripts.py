@@ -110,6 +110,7 @@ def test_papermill_parameters_reach_the_magics_and_the_session(tmp_path, traces)
     traces.assert_gone()
 
 
+@pytest.mark.full
 def test_the_aws_sample_runs_unchanged(shared, tmp_path, traces):
     path = shared / "acceptance" / "glue_tensorflow_ray.ipynb"
     notebook = run_nbconvert(path, tmp_path, traces.variables)

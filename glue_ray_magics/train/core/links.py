@@ -25,7 +25,7 @@ import numpy as np
 
 from glue_ray_magics.train.core.messages import Wait
 from glue_ray_magics.train.core.rank import WAKE_SECONDS, Rank
-from glue_ray_magics.train.core.shared_sum import SharedSum
+from glue_ray_magics.train.core.shared_sum import SharedSum, empty_like
 from glue_ray_magics.train.errors import TrainingError
 
 # Set to 0 on the workers, sums go through sockets even on one machine.
@@ -173,7 +173,7 @@ class Links:
                 return self._shared.sum(values, lambda: self.gather_all(purpose, None))
             # Each rank adds up one piece, so that none sends more than twice the array.
             piece = _add(self._swap(purpose, np.array_split(values, self._rank.size)))
-        return np.concatenate(self.gather_all(purpose, piece))
+        return np.concatenate(self.gather_all(purpose, piece), out=empty_like(values))
 
     def _swap(self, purpose: str, for_each: list[Any]) -> list[Any]:
         values = self._transfer(purpose, {n: for_each[n] for n in self.others}, self.others)

@@ -17,6 +17,14 @@ from typing import Any, Callable
 import numpy as np
 
 SLOT_BYTES = 2 * 2**20
+ALIGNMENT = 64  # bytes
+
+
+def empty_like(values: Any) -> Any:
+    """A flat array whose memory is aligned, so that a framework can use it where it is."""
+    memory = np.empty(values.nbytes + ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % ALIGNMENT
+    return memory[start : start + values.nbytes].view(values.dtype)
 
 
 class SharedSum:
@@ -55,7 +63,7 @@ class SharedSum:
         return slot[:size] if size <= len(slot) else np.empty(size, dtype)
 
     def sum(self, values: Any, wait_for_all: Callable[[], object]) -> Any:
-        total = np.empty_like(values)
+        total = empty_like(values)
         per_round = self._slots.shape[-1] // values.itemsize
         for start in range(0, len(values), per_round):
             part = total[start : start + per_round]

@@ -278,6 +278,8 @@ def test_files_land_once_on_the_sessions_disk(either_keras, tmp_path_factory):
         %%distributed
         os.mkdir(f"{elsewhere}/{rank}")
         os.chdir(f"{elsewhere}/{rank}")
+        from glue_ray_magics.common import surroundings
+        surroundings.here()._entered = os.getcwd()  # as if it had started there
         model = build()
         model.fit(x, y, epochs=2, callbacks=[
             keras.callbacks.ModelCheckpoint("best/{epoch}.weights.h5", save_weights_only=True),

@@ -68,7 +68,8 @@ def ended_afterwards(cluster):
         trainer.shutdown()
 
 
-@pytest.mark.parametrize("replicas", [pytest.param(1, marks=pytest.mark.full), 2])
+@pytest.mark.full
+@pytest.mark.parametrize("replicas", [pytest.param(1, marks=pytest.mark.soak), 2])
 def test_a_saved_trainer_restores_into_a_new_one(ended_afterwards, tmp_path, replicas):
     first = ended_afterwards(TFTrainer(make_model, make_data, CONFIG, replicas))
     before = first.validate()["validation_loss"]

@@ -13,6 +13,7 @@ from typing import Any, Callable, NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from glue_ray_magics.train.core.shared_sum import ALIGNMENT
 from glue_ray_magics.train.worker.host import Host
 
 Arrays = list[Any]
@@ -31,6 +32,12 @@ class Trace(NamedTuple):
     array: Any  # one of its inputs
     first_rows: int | None  # of its first batch; None for Keras 2, which has one trace for all
     scales_loss: bool
+    # Updates of metrics that wait until one is read. None where code may read their variables.
+    postponed: list[Callable[[], object]] | None
+
+    def catch_up(self) -> None:
+        while self.postponed:
+            self.postponed.pop(0)()
 
 
 def unseen_variable(numbers: Sequence[Any]) -> Any:
@@ -80,6 +87,7 @@ class Division:
         try:
             with self.running(Code.STEP):
                 yield
+                trace.catch_up()
         finally:
             self.trace = None
 
@@ -164,14 +172,14 @@ class Division:
         if self.counts is None:
             return arrays
         is_single = all(array.dtype == np.float32 for array in arrays)
-        ends = list(itertools.accumulate(array.size for array in arrays))
-        places = list(map(slice, [0, *ends], ends))
+        # TensorFlow copies an array that is not aligned.
+        ends = list(itertools.accumulate(a.size + -a.size % (ALIGNMENT // 4) for a in arrays))
+        places = [slice(start, start + a.size) for start, a in zip([0, *ends], arrays)]
         flat = self._links.buffer(ends[-1], np.float32 if is_single else np.float64)
-        for array, place in zip(arrays, places):
+        for array, place, end in zip(arrays, places, ends):
             if self.rows:
                 np.multiply(array.ravel(), factor, out=flat[place], dtype=flat.dtype)
-            else:
-                flat[place] = 0  # The mean of no rows is NaN.
+            flat[place.stop if self.rows else place.start : end] = 0  # No rows' mean is NaN.
         summed = self._links.sum(purpose, flat)
         pieces = [summed[place] for place in places]
         return [p.reshape(a.shape).astype(a.dtype, copy=False) for p, a in zip(pieces, arrays)]

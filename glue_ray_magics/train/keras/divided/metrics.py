@@ -6,6 +6,7 @@ batch's values, so it may keep a maximum or anything else.
 
 from __future__ import annotations
 
+import functools
 import sys
 from types import FrameType
 from typing import Any, Callable
@@ -30,6 +31,8 @@ def install(division: Division, keras: Any) -> None:
     # caught only as it is looked up.
     def __getattribute__(metric: Any, name: str) -> Any:
         value = object.__getattribute__(metric, name)
+        if name == "result" and division.trace and division.code:
+            division.trace.catch_up()
         if name != "update_state" or ancestry(metric) & _CONTAINERS:
             return value
         return value if division.code is None else _divided(division, metric, value)
@@ -49,20 +52,32 @@ def _divided(division: Division, metric: Any, stock: Callable[..., Any]) -> Call
             tf.TensorShape(v.shape) for v in tf.nest.flatten(arguments) if hasattr(v, "shape")
         ]
         if not any(exchanges.has_rows(division, shape) for shape in shapes):
-            args, kwargs = _whole_numbers(division, metric, arguments)
             # Keras 3 weighs each output's own loss by a static shape.
-            if "sample_weight" in kwargs and _is_called_by("CompileLoss", sys._getframe(1)):
-                rows = division.all_rows()
-                weight = tf.where(division.is_like_the_first(), rows, tf.ones_like(rows))
-                kwargs = {**kwargs, "sample_weight": weight}
-        elif _only_adds(metric):
+            is_static = "sample_weight" in kwargs and _is_called_by("CompileLoss", sys._getframe(1))
+            update = functools.partial(_add_numbers, division, metric, stock, arguments, is_static)
+            if division.trace is None or division.trace.postponed is None:
+                return update()
+            # The loss is noted before the backward pass, where the ranks would wait for each other.
+            return division.trace.postponed.append(update)
+        if _only_adds(metric):
             return _share_additions(division, metric, lambda: stock(*args, **kwargs))
-        else:
-            args, kwargs = exchanges.gather_arguments(division, purpose, arguments, True)
+        args, kwargs = exchanges.gather_arguments(division, purpose, arguments, True)
         with division.running(None):
             return stock(*args, **kwargs)
 
     return update_state
+
+
+def _add_numbers(
+    division: Division, metric: Any, stock: Callable[..., Any], arguments: Any, is_static: bool
+) -> Any:
+    args, kwargs = _whole_numbers(division, metric, arguments)
+    if is_static:
+        rows = division.all_rows()
+        weight = tf.where(division.is_like_the_first(), rows, tf.ones_like(rows))
+        kwargs = {**kwargs, "sample_weight": weight}
+    with division.running(None):
+        return stock(*args, **kwargs)
 
 
 def _is_called_by(cls: str, frame: FrameType) -> bool:

@@ -15,6 +15,7 @@ from glue_ray_magics.train.data import batches
 from glue_ray_magics.train.keras import inputs, tf_private
 from glue_ray_magics.train.keras.divided import exchanges
 from glue_ray_magics.train.keras.divided.division import Division, Trace
+from glue_ray_magics.train.keras.divided.losses import is_from_keras
 from glue_ray_magics.train.keras.fitting import new_variables, static_rows
 from glue_ray_magics.train.keras.fitting.orders import Form, Kind
 from glue_ray_magics.train.keras.own_loops import OwnLoops
@@ -51,13 +52,17 @@ class Step:
         self._division = division
         self._specs = [inputs.spec_of(layout) for layout in form.layouts]
         first_rows = form.first_rows if keras_version_of(type(model)) == 3 else None
-        self.scales_loss = "LossScale" in "".join(ancestry(getattr(model, "optimizer", None)))
-        self.is_keras_own = not has_own_code
+        optimizer = getattr(model, "optimizer", None)
+        self.scales_loss = "LossScale" in "".join(ancestry(optimizer))
+        # Keras 3, a loss scale or a user's code may act otherwise once its variables exist.
+        has_plain_optimizer = is_from_keras(type(optimizer)) and not self.scales_loss
+        hides = not has_own_code and first_rows is None and has_plain_optimizer
         hidden: list[Any] = []
 
         def run(*arrays: Any) -> Any:
-            scope = contextlib.nullcontext() if has_own_code else new_variables.hidden(hidden)
-            with scope, division.tracing(Trace(arrays[0], first_rows, self.scales_loss)):
+            scope = new_variables.hidden(hidden) if hides else contextlib.nullcontext()
+            trace = Trace(arrays[0], first_rows, self.scales_loss, None if has_own_code else [])
+            with scope, division.tracing(trace):
                 return _trace_step(model, form.kind, nested(form.nesting, list(arrays)))
 
         with loops.stepping(model), static_rows.readers() as self.static_readers:
@@ -65,6 +70,7 @@ class Step:
             # One process traces again after making variables, and each trace takes new seeds.
             if hidden and (self.has_noise or self.unrepeatable_operation):
                 self._trace(run)
+        self.is_keras_own = not has_own_code and not any(map(_calls_python, self._operations))
         self._executor = "SINGLE_THREADED_EXECUTOR" if self._suits_one_thread() else None
         by_handle = {id(variable.handle): variable for variable in self._function.variables}
         by_handle.pop(id(division.span.handle), None)
@@ -109,12 +115,15 @@ class Step:
         """Skips the step's calls into Python whose results it does not use, such as a logger's."""
         with contextlib.ExitStack() as stack:
             for each in self._operations:
-                is_python = each.type in ("PyFunc", "EagerPyFunc")
-                is_used = is_python and any(output.consumers() for output in each.outputs)
-                if is_python and not is_used and exchanges.OPERATION_NAME not in each.name:
+                if _calls_python(each) and not any(output.consumers() for output in each.outputs):
                     zeros = [np.zeros((), output.dtype.as_numpy_dtype) for output in each.outputs]
                     stack.enter_context(tf_private.python_call_replaced(each, zeros))
             yield
+
+
+def _calls_python(operation: Any) -> bool:
+    is_ours = exchanges.OPERATION_NAME in operation.name
+    return operation.type in ("PyFunc", "EagerPyFunc") and not is_ours
 
 
 def _calls_a_function(operation: Any) -> bool:
