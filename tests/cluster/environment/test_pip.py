@@ -9,7 +9,7 @@ pytestmark = pytest.mark.no_ray
 
 SHELL = """
 from IPython.core.interactiveshell import InteractiveShell
-from glue_ray_magics.cluster import pip_magic
+from glue_ray_magics.cluster.kernel import pip_magic
 shell = InteractiveShell.instance()
 pip_magic.register(shell, lambda arguments: print("after:", *arguments))
 for cell in {cells!r}:

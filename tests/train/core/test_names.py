@@ -67,7 +67,8 @@ def test_a_cell_runs_with_only_the_names_that_it_is_said_to_read(statements):
 def test_options():
     assert parse_options("") == Options()
     line = "--workers 3 --cpus=2 --gpus 0 --no-scope --restart  # --why"
-    assert parse_options(line) == Options(3, 2, 0, True, True)
+    assert parse_options(line) == Options(3, 2, 0, no_scope=True, restart=True)
+    assert parse_options("--no-check") == Options(no_check=True)
 
 
 @pytest.mark.parametrize("line", ["--workers", "--workers 0", "--cpus 1.5", "--gpus -1", "4", "-w"])
