@@ -22,7 +22,7 @@ def test_the_quick_start_trains_a_model(open_notebook):
     assert losses[-1] < losses[0] / 2
 
 
-@pytest.mark.full
+@pytest.mark.soak
 def test_the_page_on_transfers_moves_what_it_says(open_notebook, tmp_path):
     (tmp_path / "rows.csv").write_text("1,2")
     (tmp_path / "project").mkdir()

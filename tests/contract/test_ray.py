@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.notebook import wait_until
 
-pytestmark = pytest.mark.not_on("memory")
+pytestmark = [pytest.mark.not_on("memory"), pytest.mark.soak_on("jobs")]
 
 SLEEPER = """
 import time

@@ -2,7 +2,7 @@
 
 import pytest
 
-pytestmark = pytest.mark.not_on("memory")
+pytestmark = [pytest.mark.not_on("memory"), pytest.mark.soak_on("jobs")]
 
 SECRET = "pw-0f3a9c-not-for-logs"
 SEARCH_RAYS_FILES = f"""

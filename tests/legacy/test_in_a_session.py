@@ -96,6 +96,7 @@ def assert_todays_trainer_is_stock(kernel):
     return output
 
 
+@pytest.mark.soak
 def test_todays_trainer_then_old_names_then_todays_again(kernel):
     """This comes first, since the notice comes once in a session."""
     assert NOTICE not in assert_todays_trainer_is_stock(kernel)
@@ -119,14 +120,14 @@ print(result.metrics["rank"], result.metrics["training_iteration"])
     [
         ("checkpoints", "ray"),
         ("data", "ray"),
-        ("tune_functions", "ray"),
+        pytest.param("tune_functions", "ray", marks=pytest.mark.soak),
         ("train_session", "ray"),
-        ("tune_trainer", "ray"),
-        ("train_tensorflow", "tensorflow"),
-        ("train_tensorflow_2_0", "tensorflow"),
-        ("tune_keras", "tensorflow"),
-        ("train_torch", "torch"),
-        ("train_xgboost", "xgboost"),
+        pytest.param("tune_trainer", "ray", marks=pytest.mark.soak),
+        pytest.param("train_tensorflow", "tensorflow", marks=pytest.mark.soak),
+        pytest.param("train_tensorflow_2_0", "tensorflow", marks=pytest.mark.soak),
+        pytest.param("tune_keras", "tensorflow", marks=pytest.mark.soak),
+        pytest.param("train_torch", "torch", marks=pytest.mark.soak),
+        pytest.param("train_xgboost", "xgboost", marks=pytest.mark.soak),
     ],
 )
 def test_a_program_gives_what_it_gave_on_old_ray(kernel, program, needs):
@@ -141,6 +142,7 @@ def skip_without(package):
         pytest.skip(f"{package} is not installed")
 
 
+@pytest.mark.soak
 def test_trials_are_one_table_and_nothing_is_cleared(kernel):
     result = kernel.run(f"""{IMPORTS}
 def objective(config):
@@ -165,6 +167,7 @@ grid = tune.Tuner(
     assert "<td>&lt;b&gt;</td>" in table["text/html"]
 
 
+@pytest.mark.soak
 def test_a_workers_exception_shows_in_full(kernel):
     result = kernel.fail(f"""{IMPORTS}
 def faulty_loop():
@@ -186,6 +189,7 @@ todays = data.map_batches(lambda batch: {"kind": [type(batch).__name__]})
     assert kernel.evaluate("old.take() + todays.take()") == [{"kind": "float64"}, {"kind": "dict"}]
 
 
+@pytest.mark.soak
 def test_a_failed_run_is_restored_and_workers_have_their_own_folders(kernel):
     kernel.fail(f"""{IMPORTS}
 def fails_once():
@@ -205,6 +209,7 @@ DataParallelTrainer(
     assert kernel.evaluate(shown) == ["rank_0", True, 2]
 
 
+@pytest.mark.soak
 def test_an_interrupt_frees_the_cluster(kernel):
     running = kernel.start(f"""{IMPORTS}
 def endless():
@@ -220,6 +225,7 @@ DataParallelTrainer(endless, scaling_config=air.ScalingConfig(num_workers=1)).fi
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+@pytest.mark.soak
 def test_checkpoints_reach_a_folder_that_workers_do_not_see(kernel):
     # Trials work in folders of their own, so this path leads to the results only on the driver.
     kernel.run(f"""{IMPORTS}
@@ -244,6 +250,7 @@ result = DataParallelTrainer(
     assert len(list(kernel.cwd.glob("unshared/*/*/checkpoint_*/dict_checkpoint.pkl"))) == 2
 
 
+@pytest.mark.soak
 def test_streamed_data_and_results_on_s3(kernel, s3):
     kernel.run(f"""{IMPORTS}
 from ray.data.preprocessors import BatchMapper
@@ -273,6 +280,7 @@ state = air.Checkpoint.from_uri(result.checkpoint.uri).to_dict()
     assert sum(key.endswith("dict_checkpoint.pkl") for key in keys) == 2
 
 
+@pytest.mark.soak
 def test_batch_prediction_is_parallel_and_in_order(kernel):
     kernel.run(f"""{IMPORTS}
 from ray.data.preprocessors import Concatenator
@@ -321,6 +329,7 @@ def test_the_air_starter_runs_unedited(kernel, s3, shared):
     np.testing.assert_allclose(predictions, expected, rtol=1e-3, atol=1e-3)
 
 
+@pytest.mark.soak
 def test_ten_xgboost_workers_fit_on_two_nodes(kernel):
     skip_without("xgboost")
     kernel.run(f"""{IMPORTS}
@@ -339,6 +348,7 @@ result = XGBoostTrainer(
 
 
 @pytest.mark.skipif(sys.version_info >= (3, 12), reason="Ray's example exits on this Python")
+@pytest.mark.soak
 def test_rays_current_examples_are_stock_after_old_trainers(kernel, s3):
     frame = pd.DataFrame(np.random.default_rng(0).random((64, 101)))
     frame.columns = [*(f"x{index:03d}" for index in range(100)), "y"]

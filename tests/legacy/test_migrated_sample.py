@@ -9,7 +9,7 @@ import pytest
 from tests.support.notebook import cell_text, kernel_environment
 
 
-@pytest.mark.full
+@pytest.mark.soak
 def test_plain_papermill_runs_the_migrated_aws_sample(shared, tmp_path):
     def run(program, *arguments):
         done = subprocess.run(

@@ -55,6 +55,7 @@ def test_an_older_one_is_refused_and_so_is_a_missing_keras_2(open_notebook, tmp_
     assert "%additional_python_modules tf-keras==2." in missing.evalue
 
 
+@pytest.mark.soak
 def test_keras_3_trains_on_an_image_without_keras_2(open_notebook, tmp_path):
     (tmp_path / "image").mkdir()
     (tmp_path / "image" / "tf_keras.py").write_text("raise ModuleNotFoundError(name='tf_keras')")

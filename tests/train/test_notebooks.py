@@ -19,6 +19,7 @@ def execute(source, folder, env=None):
     return cells, "".join(map(cell_text, cells))
 
 
+@pytest.mark.soak
 def test_the_distributed_example_learns_and_plots(tmp_path):
     cells, text = execute(EXAMPLES / "distributed.ipynb", tmp_path)
     shown = [output.get("data", {}) for cell in cells for output in cell.outputs]
@@ -29,6 +30,7 @@ def test_the_distributed_example_learns_and_plots(tmp_path):
     assert float(last) < float(first) / 2
 
 
+@pytest.mark.soak
 def test_the_estimator_example_finds_its_line(tmp_path):
     _, text = execute(EXAMPLES / "estimator.ipynb", tmp_path)
     assert text.count("price = 3.0 * area + -2.0 * age + 1.0") == 2
@@ -43,6 +45,7 @@ def test_tensorflows_tutorial_runs_unedited(shared, tmp_path):
     assert min(accuracies) >= 0.90
 
 
+@pytest.mark.soak
 def test_keras_3_is_tf_keras_on_the_workers_when_asked_for(notebook):
     notebook.run(
         "%keras_version 3\nimport numpy as np, tensorflow as tf\n"
@@ -64,6 +67,7 @@ print(type(model).__module__, [weights.tolist() for weights in model.get_weights
     assert imported.stderr.count("Ray Train makes tf.keras Keras 2") == 1
 
 
+@pytest.mark.soak
 def test_a_cell_brings_up_the_local_nodes_that_it_may_have(notebook):
     result = notebook.run("%min_workers 1\n%number_of_workers 2\nlen(ray.nodes())")
     assert result.value == "1"

@@ -83,6 +83,7 @@ def code_of(path):
     return [cell.source for cell in nbformat.read(path, 4).cells if cell.cell_type == "code"]
 
 
+@pytest.mark.soak
 def test_the_aws_sample_runs_and_its_checkpoint_reaches_the_head(execute, shared):
     *settings, training, stop = code_of(shared / "acceptance/glue_tensorflow_ray.ipynb")
     check = """
@@ -119,6 +120,7 @@ def test_the_distributed_example_runs_and_its_model_comes_back(execute):
     assert installed.strip() == "[('1.0', 'a,b'), ('1.0', 'a,b')]"
 
 
+@pytest.mark.soak
 def test_a_folder_inside_the_working_one_is_found_on_both_nodes(execute):
     look = "(os.getenv('STAGE'), __import__('tool').KIND, open('notes').read())"
     *_, in_tasks, on_workers, elsewhere, _ = execute(

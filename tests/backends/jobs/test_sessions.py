@@ -119,6 +119,7 @@ def test_every_line_arrives_once_through_fifty_cuts_and_a_silence(cluster, proxy
     cluster.assert_clean()
 
 
+@pytest.mark.soak
 def test_coming_back_after_a_killed_kernel_a_deadline_and_a_take_over(cluster, proxy, tmp_path):
     flag = tmp_path / "enough"
     with Notebook(tmp_path, cluster.variables) as first:
@@ -152,6 +153,7 @@ def test_coming_back_after_a_killed_kernel_a_deadline_and_a_take_over(cluster, p
     cluster.assert_clean()
 
 
+@pytest.mark.soak
 def test_a_running_cell_is_never_idle_and_an_idle_session_ends_alone(cluster, tmp_path):
     done = tmp_path / "done"
     with Notebook(tmp_path, cluster.variables) as notebook:
@@ -166,6 +168,7 @@ def test_a_running_cell_is_never_idle_and_an_idle_session_ends_alone(cluster, tm
 
 
 @pytest.mark.skipif(not NGINX, reason="needs nginx")
+@pytest.mark.soak
 def test_behind_nginx(cluster, tmp_path):
     certificate = make_certificate(tmp_path)
     with (
@@ -204,6 +207,7 @@ def test_behind_nginx(cluster, tmp_path):
     cluster.assert_clean()
 
 
+@pytest.mark.soak
 def test_a_job_that_is_killed_or_stopped_from_outside_is_explained_and_cleared(cluster, tmp_path):
     with Notebook(tmp_path, cluster.variables) as notebook:
         lost = notebook.fail("import os, time\nos.kill(os.getppid(), 9)\ntime.sleep(60)")
@@ -220,6 +224,7 @@ def test_a_job_that_is_killed_or_stopped_from_outside_is_explained_and_cleared(c
     cluster.assert_clean()
 
 
+@pytest.mark.soak
 def test_a_start_that_fails_or_is_interrupted_leaves_nothing(cluster, tmp_path):
     with Notebook(tmp_path, cluster.variables) as notebook:
         count = len(cluster.jobs())
@@ -235,6 +240,7 @@ def test_a_start_that_fails_or_is_interrupted_leaves_nothing(cluster, tmp_path):
     cluster.assert_clean()
 
 
+@pytest.mark.soak
 def test_shared_storage_gets_no_warning_and_both_ray_trains_are_watched(cluster, tmp_path):
     setup = """
 import importlib, types
@@ -303,6 +309,7 @@ def test_packages_reach_every_node_and_secrets_reach_no_log(cluster, tmp_path):
     assert not [text for text in texts if password in text or cluster.token in text]
 
 
+@pytest.mark.soak
 def test_a_restarted_head_is_a_lost_session(cluster, tmp_path):
     """It ends the cluster, so it comes last."""
     with Notebook(tmp_path, cluster.variables) as notebook:

@@ -88,6 +88,7 @@ def test_a_loss_between_cells_fails_the_next_and_the_one_after_starts_anew(open_
 
 
 @full
+@pytest.mark.soak
 def test_what_outlives_agent_and_notebook_is_swept_at_the_next_start(open_notebook, traces):
     notebook = open_notebook()
     notebook.run(BUSY)

@@ -39,7 +39,7 @@ def convert_after(setup, cells, tmp_path, variables, wrapper=""):
     )
 
 
-@pytest.mark.full
+@pytest.mark.soak
 def test_spaces_accents_and_a_long_tmpdir(open_notebook, tmp_path):
     folder = tmp_path / "mes données été"
     long_temporary = tmp_path / ("t" * max(1, 199 - len(str(tmp_path))))
@@ -55,7 +55,7 @@ def test_spaces_accents_and_a_long_tmpdir(open_notebook, tmp_path):
     assert list(long_temporary.iterdir()) == []
 
 
-@pytest.mark.full
+@pytest.mark.soak
 def test_two_notebooks_at_once_leave_someone_elses_cluster_alone(open_notebook):
     program = (
         "import ray; ray.init(num_cpus=1, object_store_memory=10**8, include_dashboard=False)\n"
@@ -127,8 +127,8 @@ def test_nothing_outside_the_machine_is_contacted(tmp_path, traces):
     assert not [line for line in calls if "htons(53)" in line]
 
 
-@pytest.mark.full
 @needs_root
+@pytest.mark.soak
 def test_a_small_dev_shm_and_a_read_only_home(tmp_path):
     home = tmp_path / "home"
     home.mkdir()
@@ -141,8 +141,8 @@ def test_a_small_dev_shm_and_a_read_only_home(tmp_path):
         assert expected in outcome.stdout
 
 
-@pytest.mark.full
 @needs_root
+@pytest.mark.soak
 def test_a_full_disk(tmp_path):
     setup = "mount -t tmpfs -o size=64m tmpfs /mnt; mkdir /mnt/state"
     variables = {"TMPDIR": "/mnt", "XDG_STATE_HOME": "/mnt/state"}

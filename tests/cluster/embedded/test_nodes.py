@@ -11,7 +11,7 @@ from tests.support.notebook import wait_until
 LIVE_NODES = "sum(node['Alive'] for node in ray.nodes())"
 
 
-@pytest.mark.full
+@pytest.mark.soak
 def test_a_session_with_room_to_grow(open_notebook, tmp_path):
     notebook = open_notebook(env={"FROM_THE_USER": "kept", "AWS_ACCESS_KEY_ID": "another identity"})
     notebook.run("%min_workers 1\n%number_of_workers 2\n%object_memory_worker 2\n%glue_version 4.0")
@@ -72,7 +72,7 @@ def test_a_floor_that_the_machine_cannot_hold_is_an_error(open_notebook):
     assert "%min_workers 5000 cannot be met" in result.evalue
 
 
-@pytest.mark.full
+@pytest.mark.soak
 def test_a_node_that_dies_is_replaced_but_a_dead_head_ends_the_session(open_notebook, traces):
     notebook = open_notebook()
     notebook.run("%number_of_workers 2\nimport os")

@@ -22,7 +22,7 @@ def fit(seconds, fail=False, workers=2):
 """
 
 
-@pytest.mark.full
+@pytest.mark.soak
 def test_an_interrupted_fit_frees_its_cpus_and_the_next_is_quiet(open_notebook):
     notebook = open_notebook()
     notebook.run(f"import os\n{TRAINER}")

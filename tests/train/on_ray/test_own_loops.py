@@ -78,6 +78,7 @@ def test_a_custom_step_with_two_optimizers_and_plain_logs(either_keras):
         "keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(0.01, 9), use_ema=True)",
     ],
 )
+@pytest.mark.soak
 def test_other_ways_to_compile(either_keras, arguments):
     shell = either_keras
     shell.run(f"""
@@ -133,6 +134,7 @@ def test_ragged_and_sparse_rows(shell):
     assert_ranks_agree(shell)
 
 
+@pytest.mark.soak
 def test_a_frozen_base_is_fine_tuned_in_a_later_cell(either_keras):
     shell = either_keras
     shell.run("""

@@ -209,7 +209,7 @@ def test_every_input_gives_each_row_once(shell, data):
     assert [sorted(rows) for rows in epochs] == [list(range(101))] * 2
 
 
-@pytest.mark.full
+@pytest.mark.soak
 def test_parquet_larger_than_the_object_store_is_streamed(shell):
     shell.run("""
         import pyarrow as pa, pyarrow.parquet as pq
@@ -323,7 +323,7 @@ def test_tensorflows_own_formats_are_saved_and_loaded(shell):
     assert shell["again"].history.history["loss"] < shell["model"].history.history["loss"]
 
 
-@pytest.mark.full
+@pytest.mark.soak
 def test_text_embeddings_dropout_and_several_inputs_and_outputs(either_keras):
     shell = either_keras
     shell.run("""

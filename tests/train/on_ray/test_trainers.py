@@ -110,7 +110,7 @@ def test_a_fit_resumes_from_its_last_epoch_after_a_death(ended_afterwards, tmp_p
     assert_learnt_the_line(estimator)
 
 
-@pytest.mark.full
+@pytest.mark.soak
 def test_a_trainer_gives_up_after_its_restarts(ended_afterwards, tmp_path):
     fit = {"steps_per_epoch": 8, "epochs": 5, "callbacks": [dying(tmp_path / "deaths", 99)]}
     config = {"batch_size": 16, "fit_config": fit}
@@ -121,7 +121,7 @@ def test_a_trainer_gives_up_after_its_restarts(ended_afterwards, tmp_path):
     assert int(trainer.get_model().optimizer.iterations) == 16
 
 
-@pytest.mark.full
+@pytest.mark.soak
 def test_an_estimator_learns_from_ray_pandas_and_spark(ended_afterwards, tmp_path, monkeypatch):
     pyspark = pytest.importorskip("pyspark")
     if not shutil.which("java"):
