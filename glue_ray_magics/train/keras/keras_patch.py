@@ -68,7 +68,10 @@ class Patcher:
         # `tf.keras` is a second set of modules around the same functions.
         for name, module in list(sys.modules.items()):
             is_public = name.partition(".")[0] == keras.__name__ and ".src" not in name
-            if is_public and name.endswith((".models", ".saving")) and "load_model" in vars(module):
+            # That set may be imported later, and then takes them from here.
+            is_source = name == "tf_keras.src.saving.saving_api" and keras.__name__ == "tf_keras"
+            is_place = is_source or (is_public and name.endswith((".models", ".saving")))
+            if is_place and "load_model" in vars(module):
                 module.load_model = self._loader(module.load_model, position=0)  # type: ignore[attr-defined]
                 module.save_model = self.saver(module.save_model)  # type: ignore[attr-defined]
         for part in (losses, metrics, normalisation):

@@ -123,9 +123,9 @@ def test_what_a_registered_function_reads_does_not_stop_other_cells(shell):
         shell.run("del keras.utils.get_custom_objects()['stuck'], cannot_travel")
 
 
-def test_pickle_and_pools_find_the_notebooks_names(shell):
+def test_pickle_finds_the_notebooks_names(shell):
     shell.run("""
-        import functools, multiprocessing, pathlib, pickle
+        import functools, pathlib, pickle
         class Unmentioned:
             def value(self):
                 return read_by_unmentioned
@@ -133,7 +133,7 @@ def test_pickle_and_pools_find_the_notebooks_names(shell):
             pass
         def power(exponent, base):
             return base ** exponent
-        point, square, read_by_unmentioned = Point(), functools.partial(power, 2), 1
+        point, read_by_unmentioned = Point(), 1
         pathlib.Path("kept.pickle").write_bytes(pickle.dumps(Unmentioned()))
     """)
     load = "pickle.loads(pathlib.Path('kept.pickle').read_bytes()).value()"
@@ -142,12 +142,8 @@ def test_pickle_and_pools_find_the_notebooks_names(shell):
     assert shell.on_ranks(load) == [2, 2]
     shell.run("""
         %%distributed
-        with multiprocessing.get_context("fork").Pool(1) as _pool:
-            squares = _pool.map(square, [2, 3])
-        del _pool
         pickled, cube = pickle.dumps(point), functools.partial(power, 3)
     """)
-    assert shell["squares"] == [4, 9]
     assert shell.run("type(pickle.loads(pickled)) is Point and cube.func is power").value
 
 
@@ -267,3 +263,16 @@ def test_a_pipeline_made_for_each_rank_stays_there(shell):
     """)
     assert "`own_rows` stays on the workers" in outcome.err
     assert shell.on_ranks("[int(n) for n in own_rows]") == [[0], [1]]
+
+
+@pytest.mark.soak
+def test_a_forked_pool_finds_the_notebooks_functions(shell):
+    """Forking a process that has threads can deadlock, so CI does not depend on this."""
+    shell.run("import multiprocessing\ndef square(n): return n * n")
+    shell.run("""
+        %%distributed
+        with multiprocessing.get_context("fork").Pool(1) as _pool:
+            squares = _pool.map(square, [2, 3])
+        del _pool
+    """)
+    assert shell["squares"] == [4, 9]
