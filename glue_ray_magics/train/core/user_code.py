@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import sys
+from pathlib import Path
 from types import FunctionType, ModuleType
 
 from glue_ray_magics.common.user_modules import is_installed
@@ -40,4 +42,13 @@ def _is_from_a_users_file(value: object) -> bool:
     if isinstance(value, (FunctionType, type)):
         value = sys.modules.get(value.__module__)
     path = vars(value).get("__file__") if isinstance(value, ModuleType) else None
-    return path is not None and not is_installed(path)
+    if path is None or is_installed(path):
+        return False
+    return not _has_metadata(vars(value)["__name__"].partition(".")[0])
+
+
+@functools.cache
+def _has_metadata(package: str) -> bool:
+    """As `pip install --target` leaves beside a library, in a folder of any name."""
+    folders = getattr(sys.modules.get(package), "__path__", ())
+    return any(any(Path(each).parent.glob(f"{package}-*.dist-info")) for each in folders)

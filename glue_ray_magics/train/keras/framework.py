@@ -66,7 +66,8 @@ class KerasFramework(Framework):
         legacy = os.environ.get("TF_USE_LEGACY_KERAS", "0")
         if "tensorflow" in sys.modules:
             # The variable may have changed since TensorFlow read it.
-            with contextlib.suppress(ImportError):  # Without tf-keras, `import keras` still works.
+            # Without tf-keras, `import keras` still works. A second try at `tf.keras` recurses.
+            with contextlib.suppress(ImportError, RecursionError):
                 home = sys.modules["tensorflow"].keras.Model.__module__
                 legacy = str(int(home.startswith("tf_keras")))
         return {"TF_USE_LEGACY_KERAS": legacy}
