@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from glue_ray_magics.train.driver.runner import Runner
 
 USAGE = "%%distributed [--workers N] [--cpus N] [--gpus N] [--no-check] [--no-scope] [--restart]"
-_LEAST = {"--workers": 1, "--cpus": 1, "--gpus": 0}
+_LEAST = {"--workers": 1, "--cpus": 1, "--gpus": 0, "--max-restarts": 0}
 
 
 @dataclass
@@ -25,6 +25,8 @@ class Options:
     no_check: bool = False
     no_scope: bool = False
     restart: bool = False
+    max_restarts: int = 3
+    checkpoint: str | None = None
 
 
 def parse_options(line: str) -> Options:
@@ -43,6 +45,8 @@ def parse_options(line: str) -> Options:
                     f"{word} needs a whole number of at least {_LEAST[word]}, not {text!r}."
                 )
             value = int(text)
+        elif word == "--checkpoint" and words:
+            value = words.pop(0)
         elif word not in ("--no-check", "--no-scope", "--restart"):
             raise SettingError(f"%%distributed does not know {word!r}. Usage: {USAGE}")
         setattr(options, word[2:].replace("-", "_"), value)
@@ -75,7 +79,12 @@ class _Magic:
         shape = Shape(options.workers, options.cpus, options.gpus)
         try:
             return self._runner.run(
-                source, shape, scope=not options.no_scope, checks=not options.no_check
+                source,
+                shape,
+                scope=not options.no_scope,
+                checks=not options.no_check,
+                max_restarts=options.max_restarts,
+                checkpoint=options.checkpoint,
             )
         except KeyboardInterrupt:
             raise KeyboardInterrupt from None  # without the frames that were waiting

@@ -24,7 +24,7 @@ from typing import Any
 import numpy as np
 
 from glue_ray_magics.train.core.messages import Wait
-from glue_ray_magics.train.core.rank import WAKE_SECONDS, Rank
+from glue_ray_magics.train.core.rank import WAKE_SECONDS, GroupChangedError, Rank
 from glue_ray_magics.train.core.shared_sum import SharedSum, empty_like
 from glue_ray_magics.train.errors import TrainingError
 
@@ -74,10 +74,16 @@ class Links:
     def __init__(self, rank: Rank, host: str) -> None:
         self._rank = rank
         self._host = host
-        self.others = [other for other in range(rank.size) if other != rank.index]
         self._sockets: dict[int, socket.socket] = {}
         self._shared: SharedSum | None = None
         self.lost_a_peer = False
+        self.seconds = 0.0  # spent in exchanges so far, waiting included; the panel shows it
+
+    @property
+    def others(self) -> list[int]:
+        """It changes only while the links are closed."""
+        index = self._rank.index
+        return [other for other in range(self._rank.size) if other != index]
 
     def connect(self) -> None:
         """Every rank must call this. It does nothing while the links are open."""
@@ -118,6 +124,7 @@ class Links:
             try:
                 link = listener.accept()[0]
             except socket.timeout:
+                self._rank.check_group()
                 continue
             link.settimeout(_HANDSHAKE_SECONDS)
             said = b""
@@ -187,13 +194,15 @@ class Links:
         frames = {key: _frame(purpose, value) for key, value in frames.items()}
         unsent = {to: frames[id(value)] for to, value in values.items()}
         readers = {sender: _Reader() for sender in senders}
+        began = time.perf_counter()
         try:
             with self._rank.waiting_for(wait):
                 self._move(unsent, dict(readers))
-        except (ConnectionError, KeyError):  # The latter if this rank has closed its links.
+        except (OSError, GroupChangedError, KeyError):  # The last if this rank has closed them.
             self.lost_a_peer = True
             self.close()
             raise PeerFailedError("Another rank has failed.") from None
+        self.seconds += time.perf_counter() - began
         received = []
         for sender, reader in readers.items():
             theirs, value = pickle.loads(reader.buffer)
@@ -228,6 +237,7 @@ class Links:
                 os.sched_yield()
             if time.monotonic() >= awake_until:
                 poll.poll(1000 * WAKE_SECONDS)
+                self._rank.check_group()  # A lost node closes no socket.
 
 
 def _handshake(secret: bytes, index: int) -> bytes:

@@ -36,6 +36,15 @@ class Wait(Enum):
     STEP = "step"  # inside a framework's step, and so perhaps on other ranks
 
 
+@dataclass(frozen=True)
+class Roster:
+    """Who works together: for each rank, its worker's slot in the session's `Group`."""
+
+    number: int  # tells this roster's messages from an earlier one's
+    slots: tuple[int, ...]
+    members: int  # The first this many run the cell. The rest are guests, who only take steps.
+
+
 @dataclass
 class Cell:
     """One cell, with all that the workers lack to run it. The session sends it to each."""

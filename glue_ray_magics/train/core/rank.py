@@ -12,11 +12,23 @@ import threading
 from collections.abc import Hashable, Iterator
 from typing import Any, Callable
 
-from glue_ray_magics.train.core.messages import Event, Notice, Progress, Question, Text, Wait
+from glue_ray_magics.train.core.messages import (
+    Event,
+    Notice,
+    Progress,
+    Question,
+    Roster,
+    Text,
+    Wait,
+)
 from glue_ray_magics.train.errors import TrainingError
 
 # Every wait wakes this often, since Python delivers an interrupt only between its own steps.
 WAKE_SECONDS = 0.1
+
+
+class GroupChangedError(TrainingError):
+    """A worker that this one works with has been lost."""
 
 
 class Mailbox:
@@ -31,9 +43,11 @@ class Mailbox:
             self._values[key] = value
             self._changed.notify_all()
 
-    def take(self, key: Hashable) -> Any:
+    def take(self, key: Hashable, check: Callable[[], None] = lambda: None) -> Any:
+        """`check` raises if the value can no longer come."""
         with self._changed:
             while key not in self._values:
+                check()
                 self._changed.wait(WAKE_SECONDS)
             return self._values.pop(key)
 
@@ -121,15 +135,38 @@ class Gate:
 
 
 class Rank:
-    """This worker's number, its ways to the other ranks and the session, and what it is doing."""
+    """This worker's number, its ways to the other ranks and the session, and what it is doing.
 
-    def __init__(self, index: int, peers: list[Callable[[Hashable, Any], Any]]) -> None:
-        self.index = index
-        self.size = len(peers)
+    A worker keeps its `slot` in the session's `Group` for life. Its `index` is its place in the
+    `roster`, which changes when a worker is lost or taken in during a fit.
+    """
+
+    def __init__(self, slot: int, peers: list[Callable[[Hashable, Any], Any]]) -> None:
+        self.slot = slot
         self.mailbox = Mailbox()
         self.outbox = Outbox()
-        self._peers = peers
+        self.peers = peers  # by slot
+        self.lost: set[int] = set()  # the slots that the session has given up
+        self.roster = Roster(0, tuple(range(len(peers))), len(peers))
+        self._counters: dict[Hashable, int] = {}
         self.start_cell(0)
+
+    @property
+    def index(self) -> int:
+        return self.roster.slots.index(self.slot)
+
+    @property
+    def size(self) -> int:
+        return len(self.roster.slots)
+
+    def regroup(self, roster: Roster) -> None:
+        """Every worker in `roster` must call this before it next talks to the others."""
+        self.roster, self._counters = roster, {}
+
+    def check_group(self) -> None:
+        """Every wait for another rank calls this."""
+        if self.lost and not self.lost.isdisjoint(self.roster.slots):
+            raise GroupChangedError("A worker has been lost.")
 
     def start_cell(self, number: int) -> None:
         self.gate = Gate()
@@ -142,7 +179,7 @@ class Rank:
         self.received = 0
         self.last_sent: list[Any] = []  # the calls that carry the latest exchange
         self._cell = number
-        self._counters: dict[Hashable, int] = {}
+        self._counters = {}
         self.mailbox.keep_only(lambda key: key[0] >= number)
 
     @property
@@ -156,8 +193,8 @@ class Rank:
 
     def sender(self) -> Callable[[int, Hashable, Any], Any]:
         """A `send` that stays with this cell, for a thread that may outlive it."""
-        cell = self._cell
-        return lambda to, key, value: self._peers[to]((cell, self.index, key), value)
+        slots, origin = self.roster.slots, (self._cell, self.roster.number, self.index)
+        return lambda to, key, value: self.peers[slots[to]]((*origin, key), value)
 
     @contextlib.contextmanager
     def waiting_for(self, what: Wait) -> Iterator[None]:
@@ -170,7 +207,9 @@ class Rank:
 
     def receive(self, sender: int, key: Hashable) -> Any:
         with self.waiting_for(Wait.PEERS):
-            return self.mailbox.take((self._cell, sender, key))
+            return self.mailbox.take(
+                (self._cell, self.roster.number, sender, key), self.check_group
+            )
 
     def announce(self, purpose: str, value: Any) -> Hashable:
         """This rank's half of an `exchange`, without the wait."""

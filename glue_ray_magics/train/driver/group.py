@@ -24,25 +24,22 @@ _TOKEN_MEMORY = 2**20
 
 
 class Group:
-    """The session's handles on its workers. A `Runner` has one at a time."""
+    """The session's handles on its workers. A `Runner` has one at a time.
+
+    `workers`, `places` and `pids` go by slot. They only grow: a lost worker's slot is not reused.
+    """
 
     def __init__(self, shape: Shape, places: list[Place], frameworks: Sequence[Framework]) -> None:
         self.shape = shape
         self.places = places
         self.pids: list[int] = []
+        self.lost: set[int] = set()
+        self.has_changed = False  # whether it has lost or gained a worker since it started
+        self._frameworks = frameworks
         self._job = ray.get_runtime_context().get_job_id()
-        actor = ray.remote(Worker)
-        self.workers = [
-            actor.options(
-                num_cpus=0,
-                num_gpus=place.gpus,
-                memory=_TOKEN_MEMORY,
-                max_concurrency=6,
-                max_restarts=0,
-                scheduling_strategy=NodeAffinitySchedulingStrategy(place.node.id, soft=False),
-            ).remote(_environment(place, frameworks), shape.cpus, place)
-            for place in places
-        ]
+        self._vacant: list[Place] = []
+        self._starting: dict[int, list[Any]] = {}
+        self.workers = list(map(self._launch, places))
         try:
             self.pids = self._await(self.call_all(Call.PROCESS_ID))
             ranks = range(len(places))
@@ -51,9 +48,56 @@ class Group:
             self.stop()
             raise
 
-    def call(self, rank: int, call: Call, *args: object) -> Any:
+    def _launch(self, place: Place) -> Any:
+        return (
+            ray.remote(Worker)
+            .options(
+                num_cpus=0,
+                num_gpus=place.gpus,
+                memory=_TOKEN_MEMORY,
+                max_concurrency=6,
+                max_restarts=0,
+                scheduling_strategy=NodeAffinitySchedulingStrategy(place.node.id, soft=False),
+            )
+            .remote(_environment(place, self._frameworks), self.shape.cpus, place)
+        )
+
+    def give_up(self, slot: int) -> None:
+        """End a worker that has died or does not answer. `recruit` then looks for another."""
+        self.lost.add(slot)
+        self.has_changed = True
+        self._vacant.append(self.places[slot])
+        with contextlib.suppress(ray.exceptions.RayError, ValueError):
+            ray.kill(self.workers[slot])
+
+    def recruit(self) -> list[int]:
+        """Start the workers that the group lacks, as far as there is room. It never waits.
+
+        The supervisor calls it several times a second during a fit. Returns the slots of the new
+        workers that have answered `JOIN` since it was last called.
+        """
+        while self._vacant and self._vacant[-1].node in live_nodes():
+            slot, place = len(self.workers), self._vacant.pop()
+            self.workers.append(self._launch(place))
+            self.places.append(place)
+            self.pids.append(0)
+            self.has_changed = True
+            joined = self.call(slot, Call.JOIN, slot, self.workers, self._frameworks)
+            self._starting[slot] = [self.call(slot, Call.PROCESS_ID), joined]
+        ready = []
+        for slot, calls in list(self._starting.items()):
+            if not ray.wait(calls, num_returns=len(calls), timeout=0)[1]:
+                del self._starting[slot]
+                try:
+                    self.pids[slot] = ray.get(calls)[0]
+                    ready.append(slot)
+                except ray.exceptions.RayError:
+                    self.lost.add(slot)
+        return ready
+
+    def call(self, slot: int, call: Call, *args: object) -> Any:
         """Returns Ray's reference to the answer."""
-        return getattr(self.workers[rank], call.value).remote(*args)
+        return getattr(self.workers[slot], call.value).remote(*args)
 
     def call_all(self, call: Call, *args: object) -> list[Any]:
         return [self.call(rank, call, *args) for rank in range(len(self.workers))]

@@ -14,14 +14,14 @@ from glue_ray_magics.train.core import names
 from glue_ray_magics.train.core.framework import Framework
 from glue_ray_magics.train.core.messages import Call, Cell, Progress, Returns
 from glue_ray_magics.train.core.packing import Packer, remember_source
-from glue_ray_magics.train.driver import placement
 from glue_ray_magics.train.driver.group import Group
 from glue_ray_magics.train.driver.mirror import Mirror, Shipment
 from glue_ray_magics.train.driver.placement import Shape
 from glue_ray_magics.train.driver.screen import Screen
 from glue_ray_magics.train.driver.stalls import stall_timeout
 from glue_ray_magics.train.driver.supervisor import Supervisor
-from glue_ray_magics.train.errors import TravelError, WorkerDiedError, WorkerError
+from glue_ray_magics.train.driver.warm_group import WarmGroup
+from glue_ray_magics.train.errors import TravelError, WorkerError
 from glue_ray_magics.train.frameworks import FRAMEWORKS
 
 _numbers = itertools.count(1)
@@ -45,7 +45,7 @@ class Runner:
         self._mirror = Mirror(self._packer, hidden)
         self._quiet = quiet
         self._screen = Screen()
-        self.group: Group | None = None
+        self._warm = WarmGroup(frameworks, quiet, self.stop)
         self._finished_epochs: list[Progress] = []
 
     def run(
@@ -55,17 +55,25 @@ class Runner:
         scope: bool = True,
         bring_back: set[str] | None = None,
         checks: bool = True,
+        max_restarts: int = 0,
+        checkpoint: str | None = None,
     ) -> Any:
         """Returns the value of the last expression on rank 0."""
         self._screen = Screen()
+        with self._warm.in_use(shape):
+            return self._run(source, shape, scope, bring_back, checks)
+
+    def _run(
+        self, source: str, shape: Shape, scope: bool, bring_back: set[str] | None, checks: bool
+    ) -> Any:
         number = next(_numbers)
         filename = f"<distributed cell {number}>"
         remember_source(filename, source.splitlines(keepends=True))
         compile(source, filename, "exec", dont_inherit=True)
         cell_names, patience = names.analyse(source, self._packer.reserved), stall_timeout()
-        self._retire_unfit_group(shape)
+        self._retire_outdated_group()
         shipment = self._mirror.prepare(cell_names)
-        group = self.group or self._start(shape)
+        group = self._warm.group or self._warm.start(shape, self._screen)
         cell = Cell(
             number,
             source,
@@ -109,13 +117,12 @@ class Runner:
 
     def stop(self, reason: str | None = None, also_lost: set[str] | None = None) -> None:
         """End the workers. The next `run` starts new ones."""
-        group, self.group = self.group, None
-        if group is None:
+        if self._warm.group is None:
             return
         gone = self._mirror.only_on_workers | (also_lost or set())
         lost = sorted(name for name in gone if not name.startswith("_"))
         self._mirror.forget_workers()
-        group.stop()
+        self._warm.stop()
         if reason is not None:
             loss = f"Lost with them: {', '.join(lost)}." if lost else "No names were lost."
             self._say(f"{reason} {loss}")
@@ -124,43 +131,14 @@ class Runner:
         if not self._quiet:
             self._screen.notice(text)
 
-    def _retire_unfit_group(self, shape: Shape) -> None:
-        reloaded = self._mirror.reloaded_modules()
-        if self.group is None:
-            return
-        death = self.group.find_death()
-        if death is not None:
-            self.stop(f"{death} Restarting the workers.")
-        elif shape != self.group.shape and not self._would_match(shape, self.group):
-            self.stop("This cell asks for a different group, so the workers restart.")
-        elif reloaded:
+    def _retire_outdated_group(self) -> None:
+        reloaded, group = self._mirror.reloaded_modules(), self._warm.group
+        if group is not None and reloaded:
             # Reloading there would miss the subclasses, instances and traces of the old code.
-            answers = self.group.ask_all(Call.HAS_IMPORTED, 30, reloaded) or [reloaded]
+            answers = group.ask_all(Call.HAS_IMPORTED, 30, reloaded) or [reloaded]
             copies = surroundings.here().modules.outdated_copies.intersection(reloaded)
             if stale := ", ".join(sorted(copies.union(*answers))):
                 self.stop(f"The code of {stale} has changed, so the workers restart.")
-
-    def _would_match(self, shape: Shape, group: Group) -> bool:
-        nodes, limit = placement.live_nodes(), placement.node_limit()
-        places = placement.assign_places(shape, nodes, limit)
-        could_grow = shape.workers is None and len(nodes) < (limit or 0)
-        return shape.cpus == group.shape.cpus and places == group.places and not could_grow
-
-    def _start(self, shape: Shape) -> Group:
-        if not ray.is_initialized():
-            ray.init()
-        places = placement.find_places(shape, self._screen.notice)
-        if not self._quiet:
-            workers, nodes = len(places), len({place.node for place in places})
-            print(f"Starting {_count(workers, 'worker')} on {_count(nodes, 'node')}.", flush=True)
-        try:
-            self.group = Group(shape, places, self._packer.frameworks)
-        except WorkerDiedError:
-            # Ray lists a dead node as alive for some seconds, so one may have been chosen.
-            if {place.node for place in places} <= set(placement.live_nodes()):
-                raise
-            return self._start(shape)
-        return self.group
 
     def _bring_back(self, group: Group, supervisor: Supervisor) -> tuple[Any, set[str]]:
         """The value of the last expression, and the names that came."""
@@ -228,7 +206,3 @@ def _withheld_name(error: BaseException, shipment: Shipment) -> TravelError | No
     if isinstance(error, WorkerError) and error.kind == "NameError":
         return next((why for n, why in shipment.withheld.items() if f"'{n}'" in str(error)), None)
     return None
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"

@@ -58,15 +58,23 @@ class Division:
     """
 
     def __init__(self, host: Host) -> None:
-        self._index = host.rank.index
+        self._rank = host.rank
         self._links = host.links
-        self.size = host.rank.size
         self._thread = threading.local()
         self.counts: list[int] | None = None
         self._watch: Callable[[Arrays, bool], Arrays] | None = None
         self.trace: Trace | None = None
         self._span: Any = None
         self._span_value = _ALONE
+
+    @property
+    def size(self) -> int:
+        """It may change between two steps, so no trace may depend on its being right."""
+        return self._rank.size
+
+    @property
+    def _index(self) -> int:
+        return self._rank.index
 
     @property
     def code(self) -> Code | None:
