@@ -178,7 +178,7 @@ class Rank:
         self._said: set[str] = set()
         self.received = 0
         self.last_sent: list[Any] = []  # the calls that carry the latest exchange
-        self._cell = number
+        self.cell = number
         self._counters = {}
         self.mailbox.keep_only(lambda key: key[0] >= number)
 
@@ -193,7 +193,7 @@ class Rank:
 
     def sender(self) -> Callable[[int, Hashable, Any], Any]:
         """A `send` that stays with this cell, for a thread that may outlive it."""
-        slots, origin = self.roster.slots, (self._cell, self.roster.number, self.index)
+        slots, origin = self.roster.slots, (self.cell, self.roster.number, self.index)
         return lambda to, key, value: self.peers[slots[to]]((*origin, key), value)
 
     @contextlib.contextmanager
@@ -208,7 +208,7 @@ class Rank:
     def receive(self, sender: int, key: Hashable) -> Any:
         with self.waiting_for(Wait.PEERS):
             return self.mailbox.take(
-                (self._cell, self.roster.number, sender, key), self.check_group
+                (self.cell, self.roster.number, sender, key), self.check_group
             )
 
     def announce(self, purpose: str, value: Any) -> Hashable:
