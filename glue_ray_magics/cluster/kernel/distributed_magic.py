@@ -3,18 +3,29 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from glue_ray_magics.common import surroundings
+from glue_ray_magics.common.redact import redact
 from glue_ray_magics.link.errors import SettingError
 
 if TYPE_CHECKING:
     from glue_ray_magics.train.driver.runner import Runner
 
-USAGE = "%%distributed [--workers N] [--cpus N] [--gpus N] [--no-check] [--no-scope] [--restart]"
+USAGE = (
+    "%%distributed [--workers N] [--cpus N] [--gpus N] [--checkpoint PATH] [--max-restarts N] "
+    "[--no-check] [--no-scope] [--restart] [--stop]"
+)
 _LEAST = {"--workers": 1, "--cpus": 1, "--gpus": 0, "--max-restarts": 0}
+_SWITCHES = ("--no-check", "--no-scope", "--restart", "--stop")
+_STOPPED = "The workers are stopped, and start again with the next %%distributed cell."
+_WORD = re.compile(r"[\s=]*([^\s=#]*)")
+# As in the other magics, a # with no space before it is part of the value.
+_PATH = re.compile(r"""(?:\s*=\s*|\s+)(?:"([^"]*)"|'([^']*)'|([^\s"'#=]\S*))(?=\s|$)""")
+_ONLY_STOP = re.compile(r"\s*%%distributed\s.*--stop\b")
 
 
 @dataclass
@@ -27,30 +38,49 @@ class Options:
     restart: bool = False
     max_restarts: int = 3
     checkpoint: str | None = None
+    stop: bool = False
 
 
 def parse_options(line: str) -> Options:
     options = Options()
-    words = line.partition("#")[0].replace("=", " ").split()
-    while words:
-        word = words.pop(0)
-        value: Any = True
+    word, rest = _take_word(line)
+    while word:
+        value: object = True
         if word in _LEAST:
-            text = words.pop(0) if words else ""
-            if (
-                not (text.isascii() and text.isdigit() and len(text) < 7)
-                or int(text) < _LEAST[word]
-            ):
-                raise SettingError(
-                    f"{word} needs a whole number of at least {_LEAST[word]}, not {text!r}."
-                )
-            value = int(text)
-        elif word == "--checkpoint" and words:
-            value = words.pop(0)
-        elif word not in ("--no-check", "--no-scope", "--restart"):
-            raise SettingError(f"%%distributed does not know {word!r}. Usage: {USAGE}")
+            text, rest = _take_word(rest)
+            value = _number(word, text)
+        elif word == "--checkpoint":
+            value, rest = _take_path(rest)
+        elif word not in _SWITCHES:
+            raise SettingError(f"%%distributed does not know {redact(word)!r}. Usage: {USAGE}")
         setattr(options, word[2:].replace("-", "_"), value)
+        word, rest = _take_word(rest)
     return options
+
+
+def _take_word(text: str) -> tuple[str, str]:
+    """The next word, which is empty at a comment or the line's end, and what follows it."""
+    found = _WORD.match(text)
+    assert found is not None
+    return found[1], text[found.end() :]
+
+
+def _take_path(text: str) -> tuple[str, str]:
+    found = _PATH.match(text)
+    path = found and (found[1] or found[2] or found[3])
+    if not (found and path and path.strip()) or (found[3] and path.startswith("--")):
+        raise SettingError(
+            "--checkpoint needs a folder or an s3:// URL, as in --checkpoint runs/first. "
+            "Put a path with spaces between a pair of quotes."
+        )
+    return path, text[found.end() :]
+
+
+def _number(option: str, text: str) -> int:
+    least = _LEAST[option]
+    if not re.fullmatch(r"[0-9]{1,6}", text) or int(text) < least:
+        raise SettingError(f"{option} needs a whole number of at least {least}, not {text!r}.")
+    return int(text)
 
 
 class _Magic:
@@ -61,7 +91,8 @@ class _Magic:
     def distributed(self, line: str, cell: str) -> Any:
         """Run the cell on every worker, and share its training among them.
 
-        %%distributed [--workers N] [--cpus N] [--gpus N] [--no-check] [--no-scope] [--restart]
+        %%distributed [--workers N] [--cpus N] [--gpus N] [--checkpoint PATH] [--max-restarts N]
+                      [--no-check] [--no-scope] [--restart] [--stop]
 
         `strategy`, `rank`, `world_size` and `shard(data)` are defined there. What the cell reads
         is sent from the session; what it assigns or trains comes back from rank 0.
@@ -72,6 +103,8 @@ class _Magic:
         options = parse_options(line)
         if self._runner is None:
             self._runner = Runner(self._shell.user_ns, self._shell.user_ns_hidden)
+        if options.stop and not cell.strip():
+            return self._runner.stop(_STOPPED)
         if options.restart:
             self._runner.stop("Restarting the workers.")
         # The line of the magic is line 1, as in the editor.
@@ -88,6 +121,18 @@ class _Magic:
             )
         except KeyboardInterrupt:
             raise KeyboardInterrupt from None  # without the frames that were waiting
+        finally:
+            if options.stop:
+                self._runner.stop(_STOPPED)
+
+
+def _let_stop_stand_alone(lines: list[str]) -> list[str]:
+    """IPython refuses a cell magic with no line below it."""
+    return (
+        [lines[0].rstrip() + "\n", "\n"]
+        if len(lines) == 1 and _ONLY_STOP.match(lines[0])
+        else lines
+    )
 
 
 def _hint_at_mixed_keras(result: Any) -> None:
@@ -107,4 +152,5 @@ def register(shell: Any, number_of_workers: int) -> None:
     shell.events.register("pre_execute", here.modules.expect_reloads)
     shell.events.register("post_execute", here.modules.note_imports)
     shell.register_magic_function(_Magic(shell).distributed, "cell", "distributed")
+    shell.input_transformers_cleanup.append(_let_stop_stand_alone)
     shell.events.register("post_run_cell", _hint_at_mixed_keras)

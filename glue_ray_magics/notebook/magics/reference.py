@@ -63,9 +63,13 @@ Options apply to their own cell. [Training](training.md) has examples.
 | `--workers N` | The number of workers. Default: one per node, up to `%number_of_workers`. |
 | `--cpus N` | Threads per worker. Default: the node's, divided among its workers. |
 | `--gpus N` | GPUs per worker. Default: 1 if the cluster has enough, else 0. |
+| `--checkpoint PATH` | Keep snapshots of each fit in this folder or at this `s3://` URL, and \
+resume from them. Quote a path with spaces. |
+| `--max-restarts N` | How many lost workers the cell outlives. Default: 3. |
 | `--no-check` | Do not compare steps with the whole batch's. The result may then differ. |
 | `--no-scope` | Do not share the models that the cell builds: each worker has its own. |
-| `--restart` | Start new workers first. |"""
+| `--restart` | Start new workers first. |
+| `--stop` | End the workers after the cell, which may be empty. That frees their GPUs. |"""
 
 _PRECEDENCE = """\
 A setting comes from its magic or `%%configure`, else from `GLUE_RAY_<NAME>` (such as
