@@ -207,9 +207,7 @@ class Rank:
 
     def receive(self, sender: int, key: Hashable) -> Any:
         with self.waiting_for(Wait.PEERS):
-            return self.mailbox.take(
-                (self.cell, self.roster.number, sender, key), self.check_group
-            )
+            return self.mailbox.take((self.cell, self.roster.number, sender, key), self.check_group)
 
     def announce(self, purpose: str, value: Any) -> Hashable:
         """This rank's half of an `exchange`, without the wait."""
