@@ -15,7 +15,7 @@ import numpy as np
 
 from glue_ray_magics.keras_state.keras_private import keras_version_of
 from glue_ray_magics.keras_state.models import build_optimizer, optimizer_variables
-from glue_ray_magics.train.driver.session_files import write_atomically
+from glue_ray_magics.train.driver.storage import write_atomically
 from glue_ray_magics.train.errors import CheckpointError
 
 FORMAT = 1
@@ -85,7 +85,6 @@ class Checkpoint:
         arrays["header"] = np.array(json.dumps(header))
         target = _local_path(path)
         try:
-            target.parent.mkdir(parents=True, exist_ok=True)
             write_atomically(target, lambda file: np.savez(file, **arrays))
         except OSError as error:
             raise CheckpointError(

@@ -74,6 +74,9 @@ class Member:
         """Entered while a cell's own loop works on a batch, of which the parts have these rows."""
         return contextlib.nullcontext()
 
+    def visit(self, model: Any) -> None:
+        """Called on a guest, in place of a cell: take steps in the fit of `model`, if it is ours."""
+
     def is_usable(self) -> bool:
         """Asked of all ranks after a failure. Unless all say yes in time, the group is replaced."""
         return True

@@ -11,6 +11,8 @@ from glue_ray_magics.train.core.packing import Packed
 
 # The name under which the value of a cell's last expression comes back.
 RESULT = "<result>"
+# How a path begins that the session reads and writes in S3.
+S3 = "s3://"
 
 
 class Call(Enum):
@@ -26,6 +28,9 @@ class Call(Enum):
     HOLD = "hold"
     STOP_AT = "stop_at"
     IS_SOUND = "is_sound"
+    LOSE = "lose"
+    REGROUP = "regroup"
+    EXPECT_GUESTS = "expect_guests"
 
 
 class Wait(Enum):
@@ -34,6 +39,38 @@ class Wait(Enum):
     PEERS = "peers"  # certainly on other ranks
     LEADER = "leader"  # on rank 0, which does what one process would, for however long
     STEP = "step"  # inside a framework's step, and so perhaps on other ranks
+
+
+class Standing(Enum):
+    """Whose loss a rank could survive, where it is now."""
+
+    OUTSIDE = "outside"  # in the cell's own code
+    ENTERING = "entering"  # waiting for the others to begin a call such as `fit`
+    NEEDS_ALL = "needs all"  # in a call where each rank has rows of its own
+    NEEDS_LEADER = "needs rank 0"  # in a call that cannot be run again
+    NEEDS_NONE = "needs none"
+
+
+class Guests(Enum):
+    """What the session tells rank 0 of workers that have come during a fit."""
+
+    SPARE = "spare"  # They need an `Invitation`.
+    READY = "ready"  # They have the model, and wait for the others to regroup.
+
+
+@dataclass(frozen=True)
+class Recovery:
+    """What a cell's fits do about losses."""
+
+    survives: bool = False  # whether they go on when a worker is lost
+    is_stored: bool = False  # whether their points outlive the session
+    resumes: bool = False  # whether each first asks for a point to resume from
+    may_grow: bool = False  # whether the group started with fewer workers than it wants
+    seconds: float = 60.0  # between the points within an epoch
+
+    @property
+    def takes_points(self) -> bool:
+        return self.survives or self.is_stored
 
 
 @dataclass(frozen=True)
@@ -67,6 +104,8 @@ class Cell:
     home: str = ""  # the session's own folder
     registrations: dict[str, Packed] = field(default_factory=dict)  # those that the workers lack
     on_request: frozenset[str] = frozenset()  # the session's other names; see `NameWanted`
+    recovery: Recovery = Recovery()
+    guest_of: int | None = None  # in an `Invitation`: the number of the call to take steps in
 
 
 @dataclass
@@ -78,6 +117,10 @@ class Progress:
     samples: int  # on all ranks, since the epoch began
     seconds: float
     logs: dict[str, float]
+    # Of `seconds`, those spent waiting for batches and on exchanges. The first step is left out.
+    input_seconds: float = 0.0
+    exchange_seconds: float = 0.0
+    divided_seconds: float = 0.0  # the time that those two are part of
 
 
 @dataclass
@@ -123,6 +166,8 @@ class FitStarted:
     steps: int | None
     visible: bool
     snapshot: Snapshot | None = None  # of a model that the session does not have yet
+    number: int = 0  # among the cell's fits, from 1, if it can resume
+    takes_guests: bool = False
 
 
 @dataclass
@@ -154,6 +199,65 @@ class FitEnded:
 
     stopped_early: bool
     snapshot: Snapshot | None
+
+
+@dataclass
+class ResumePoint:
+    """All that a fit needs to go on from here, as `plain_values` that only its framework reads."""
+
+    fit: int  # see `FitStarted.number`
+    attempt: str  # tells the points of one pass through an epoch from another pass's
+    epoch: int
+    steps: int  # of that epoch
+    has_ended: bool
+    tree: Any
+    arrays: list[Any]
+
+    @property
+    def is_within_epoch(self) -> bool:
+        return self.steps > 0 and not self.has_ended
+
+    @property
+    def size(self) -> int:
+        return sum(array.nbytes for array in self.arrays)
+
+
+@dataclass
+class PointsWanted:
+    """Asks for a fit's points, in order, and for the folder that keeps them, if one does."""
+
+    fit: int
+
+
+@dataclass
+class Resumed:
+    """Says where a call has gone on from, as a sentence that may follow a notice of a loss."""
+
+    text: str
+
+
+@dataclass
+class Regroup:
+    """Asks for a new roster. It comes, as `Regrouped`, once all ranks have asked."""
+
+    call: int  # among the cell's shared calls
+    can_stay: bool  # in that call, if rank 0 does
+    admits_guests: bool
+
+
+@dataclass
+class Regrouped:
+    """The answer to `Regroup`."""
+
+    roster: Roster | None  # None for a guest that is to leave
+    starts_again: bool
+
+
+@dataclass
+class Invitation:
+    """Rank 0's answer to `Guests.SPARE`: a cell that brings the model, or why there is none."""
+
+    cell: Cell | str
 
 
 @dataclass
@@ -215,6 +319,11 @@ Event = Union[
     FitStarted,
     EpochEnded,
     FitEnded,
+    ResumePoint,
+    PointsWanted,
+    Resumed,
+    Regroup,
+    Invitation,
     WriteFiles,
     ReadFiles,
     NameWanted,

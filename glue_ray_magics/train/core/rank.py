@@ -14,10 +14,13 @@ from typing import Any, Callable
 
 from glue_ray_magics.train.core.messages import (
     Event,
+    Guests,
     Notice,
     Progress,
     Question,
+    Recovery,
     Roster,
+    Standing,
     Text,
     Wait,
 )
@@ -71,12 +74,20 @@ class Outbox:
             self._changed.notify_all()
 
     def ask(self, event: Event) -> Any:
+        return self.ask_later(event)()
+
+    def ask_later(self, event: Event) -> Callable[[], Any]:
+        """Sends it now. The function that is returned waits for the answer."""
         number = next(self._numbers)
         self.send(Question(number, event))
-        answer = self._answers.take(number)
-        if isinstance(answer, Exception):
-            raise answer
-        return answer
+
+        def wait() -> Any:
+            answer = self._answers.take(number)
+            if isinstance(answer, Exception):
+                raise answer
+            return answer
+
+        return wait
 
     def poll(self, answers: dict[int, Any], seconds: float) -> list[Event]:
         for number, answer in answers.items():
@@ -161,14 +172,19 @@ class Rank:
 
     def regroup(self, roster: Roster) -> None:
         """Every worker in `roster` must call this before it next talks to the others."""
-        self.roster, self._counters = roster, {}
+        self.roster, self._counters, self.last_sent = roster, {}, []
+        self.gate.begun = 0  # A loss leaves the ranks at different steps, and a guest at none.
 
     def check_group(self) -> None:
         """Every wait for another rank calls this."""
         if self.lost and not self.lost.isdisjoint(self.roster.slots):
             raise GroupChangedError("A worker has been lost.")
 
-    def start_cell(self, number: int) -> None:
+    def start_cell(self, number: int, recovery: Recovery | None = None) -> None:
+        self.recovery = recovery or Recovery()
+        self.standing = Standing.OUTSIDE
+        self.guests: set[Guests] = set()  # what rank 0 has been told, and has yet to act on
+        self.calls = self.fits = 0  # the shared calls that the cell has entered, and its fits
         self.gate = Gate()
         self.activity = "running"
         self.progress: Progress | None = None
@@ -245,7 +261,7 @@ class Rank:
             with self.doing(activity):
                 yield
         finally:
-            self.in_shared_call, self.progress = False, None
+            self.in_shared_call, self.progress, self.standing = False, None, Standing.OUTSIDE
 
     @contextlib.contextmanager
     def doing(self, activity: str) -> Iterator[None]:

@@ -12,6 +12,14 @@ from glue_ray_magics.train.core.messages import FitStarted, Progress
 _WIDTH, _HEIGHT, _LEFT, _TOP = 260, 130, 52, 22
 _COLOURS = {"training": "#2f7ed8", "validation": "#e8710a"}
 _MOST_POINTS = 200
+# A shorter fit has no time worth saving.
+_ADVICE_SECONDS = 3.0
+_ADVICE = {
+    "input": "Input takes most of the time. Try prefetch() or cache(), cheaper stages, or data "
+    "that every worker can read for itself.",
+    "exchange": "Exchanges, and waiting for the slowest worker, take most of the time. Try a "
+    "larger batch_size, or fewer workers.",
+}
 
 
 @dataclass
@@ -59,6 +67,33 @@ class Panel:
             parts.append(f"{_duration(left * measured.seconds / measured.step)} left")
         return parts
 
+    def add_note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
+
+    def _time_spent(self) -> list[str]:
+        """How rank 0's time in steps divides, and what to try if it is not mostly computing."""
+        latest = self._latest
+        stretches = [p for p in self.epochs if p is not latest] + [latest] if latest else []
+        total = sum(p.divided_seconds for p in stretches)
+        if not total:
+            return []
+        reading = sum(p.input_seconds for p in stretches) / total
+        exchanging = sum(p.exchange_seconds for p in stretches) / total
+        computing = max(0.0, 1 - reading - exchanging)
+        shares = {"input": reading, "compute": computing, "exchange": exchanging}
+        line = ", ".join(f"{name} {share:.0%}" for name, share in shares.items())
+        advice = [_ADVICE[name] for name in _ADVICE if shares[name] > 0.5]
+        return [f"Time: {line}", *(advice if total >= _ADVICE_SECONDS else ())]
+
+    @property
+    def _remarks(self) -> list[str]:
+        return [*self._time_spent(), *self.notes]
+
+    @property
+    def advice(self) -> list[str]:
+        return self._time_spent()[1:]
+
     def _logs(self) -> dict[str, float]:
         finished = self.epochs[-1].logs if self.epochs else {}
         return {**finished, **(self._latest.logs if self._latest else {})}
@@ -74,7 +109,7 @@ class Panel:
             if len(self._series(name)) > 1
         ]
         workers = [f"rank {index}: {state}" for index, state in enumerate(self.workers)]
-        return "\n".join([self.line(), *curves, *workers, *self.notes])
+        return "\n".join([self.line(), *curves, *workers, *self._remarks])
 
     def html(self) -> str:
         total = (self.fit.epochs - self.fit.first_epoch) * (self._steps or 0)
@@ -85,7 +120,7 @@ class Panel:
         workers = "".join(
             f"<div>rank {index}: {escape(state)}</div>" for index, state in enumerate(self.workers)
         )
-        workers += "".join(f"<div>{escape(note)}</div>" for note in self.notes)
+        workers += "".join(f"<div>{escape(note)}</div>" for note in self._remarks)
         return (
             '<div style="max-width:820px;line-height:1.6">'
             f"<div><b>{escape(self.fit.model)}</b> &nbsp; {escape(' · '.join(self._headline()))}"

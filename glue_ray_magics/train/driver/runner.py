@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import os
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import ray
@@ -12,8 +13,12 @@ import ray
 from glue_ray_magics.common import surroundings
 from glue_ray_magics.train.core import names
 from glue_ray_magics.train.core.framework import Framework
-from glue_ray_magics.train.core.messages import Call, Cell, Progress, Returns
+from glue_ray_magics.train.core.messages import Call, Cell, Progress, Recovery, Returns
 from glue_ray_magics.train.core.packing import Packer, remember_source
+from glue_ray_magics.train.driver.fits import Fit
+from glue_ray_magics.train.driver.membership import Restarts, out_of_restarts
+from glue_ray_magics.train.driver.repeatable import is_repeatable
+from glue_ray_magics.train.driver.resume_points import ResumePoints, snapshot_seconds
 from glue_ray_magics.train.driver.group import Group
 from glue_ray_magics.train.driver.mirror import Mirror, Shipment
 from glue_ray_magics.train.driver.placement import Shape
@@ -21,12 +26,31 @@ from glue_ray_magics.train.driver.screen import Screen
 from glue_ray_magics.train.driver.stalls import stall_timeout
 from glue_ray_magics.train.driver.supervisor import Supervisor
 from glue_ray_magics.train.driver.warm_group import WarmGroup
-from glue_ray_magics.train.errors import TravelError, WorkerError
+from glue_ray_magics.train.errors import CheckpointError, TravelError, WorkerDiedError, WorkerError
 from glue_ray_magics.train.frameworks import FRAMEWORKS
 
 _numbers = itertools.count(1)
 # How long a rank that does not stop gets to hand over its names before it is ended.
 _SALVAGE_SECONDS = 15
+
+
+@dataclass
+class _Request:
+    """One cell to run, and what lasts from one run of it to the next."""
+
+    source: str
+    shape: Shape
+    scope: bool
+    bring_back: set[str] | None
+    checks: bool
+    restarts: Restarts
+    points: ResumePoints
+    fits: list[Fit] = field(default_factory=list)
+    is_repeated: bool = False
+
+
+class _AllLost(Exception):
+    """No worker could take over, and the cell is to run again on new ones."""
 
 
 class Runner:
@@ -60,12 +84,30 @@ class Runner:
     ) -> Any:
         """Returns the value of the last expression on rank 0."""
         self._screen = Screen()
+        points = ResumePoints(checkpoint, self._screen.notice)
+        request = _Request(source, shape, scope, bring_back, checks, Restarts(max_restarts), points)
         with self._warm.in_use(shape):
-            return self._run(source, shape, scope, bring_back, checks)
+            try:
+                result = self._run_to_its_end(request)
+            except BaseException:
+                points.close(has_ended_well=False)
+                raise
+        points.close(has_ended_well=True)
+        return result
 
-    def _run(
-        self, source: str, shape: Shape, scope: bool, bring_back: set[str] | None, checks: bool
-    ) -> Any:
+    def _run_to_its_end(self, request: _Request) -> Any:
+        while True:
+            try:
+                return self._run(request)
+            except _AllLost:
+                request.is_repeated = True
+            except BaseException:
+                if request.is_repeated and self._warm.group is None:  # No new workers came.
+                    self._restore_models(request.fits)
+                raise
+
+    def _run(self, request: _Request) -> Any:
+        source = request.source
         number = next(_numbers)
         filename = f"<distributed cell {number}>"
         remember_source(filename, source.splitlines(keepends=True))
@@ -73,42 +115,88 @@ class Runner:
         cell_names, patience = names.analyse(source, self._packer.reserved), stall_timeout()
         self._retire_outdated_group()
         shipment = self._mirror.prepare(cell_names)
-        group = self._warm.group or self._warm.start(shape, self._screen)
+        group = self._warm.group or self._warm.start(request.shape, self._screen)
+        # A framework's special mode has its own loops, which cannot go on after a loss.
+        is_plain, is_stored = not shipment.modes, request.points.folder is not None
+        if is_stored and not is_plain:
+            raise CheckpointError(
+                "--checkpoint cannot resume a cell that uses a strategy. Remove the strategy's "
+                "code, which the cell does not need, or save with ModelCheckpoint."
+            )
+        recovery = Recovery(
+            survives=is_plain and request.restarts.most > 0,
+            is_stored=is_stored,
+            resumes=is_stored or request.is_repeated,
+            may_grow=len(group.workers) < group.wanted,
+            seconds=snapshot_seconds(),
+        )
         cell = Cell(
             number,
             source,
             filename,
-            scope,
-            checks,
+            request.scope,
+            request.checks,
             os.getcwd(),
             shipment.payloads,
             shipment.drop,
             shipment.imports,
             shipment.usage,
             shipment.modes,
-            bring_back,
+            request.bring_back,
             state=shipment.state,
             libraries=shipment.libraries,
             home=surroundings.here().home,
             registrations=shipment.registrations,
             on_request=shipment.on_request,
+            recovery=recovery,
         )
-        supervisor = Supervisor(group, self._screen, patience, self._mirror.answer)
+        supervisor = Supervisor(
+            group,
+            cell,
+            self._screen,
+            patience,
+            self._mirror.answer,
+            request.restarts,
+            request.points,
+            request.fits,
+        )
         try:
             self._mirror.sent(shipment)
-            supervisor.run(cell)
+            supervisor.run()
             supervisor.close("done")
             return self._bring_back(group, supervisor)[0]
         except BaseException as error:
+            if isinstance(error, WorkerDiedError) and self._can_repeat(request, cell, supervisor):
+                if request.restarts.used < request.restarts.most:
+                    self._prepare_to_repeat(request, supervisor, error)
+                    raise _AllLost from None
+                error = out_of_restarts(error, request.restarts)
             touched = set(shipment.usage.reads | cell_names.assigns)
             self._recover(group, supervisor, error, touched, cell_names)
             cause = _withheld_name(error, shipment)
             if cause is not None:
                 raise cause from None
+            if isinstance(error, WorkerDiedError):
+                raise error from None
             raise
         finally:
             if supervisor.fits:
                 self._finished_epochs = supervisor.fits[-1].panel.epochs
+
+    def _can_repeat(self, request: _Request, cell: Cell, supervisor: Supervisor) -> bool:
+        """Whether a cell whose every member was lost in a fit may run again, to resume that."""
+        is_in_a_fit = bool(request.fits) and not request.fits[-1].ended
+        if supervisor.membership.members or not (cell.recovery.survives and is_in_a_fit):
+            return False
+        if not request.points.has_all or cell.usage.reads & self._mirror.only_on_workers:
+            return False
+        # Whoever asks for a checkpoint has written the cell to be run again.
+        return cell.recovery.is_stored or is_repeatable(cell.source, cell.usage, self._namespace)
+
+    def _prepare_to_repeat(self, request: _Request, supervisor: Supervisor, death: object) -> None:
+        request.restarts.used += 1
+        supervisor.close("resuming")
+        self.stop(f"{death} No other has run the cell, so it runs again ({request.restarts}).")
 
     def take_finished_epochs(self) -> list[Progress]:
         """The epochs that the latest fit finished, also if it then failed. They are given once."""
@@ -142,10 +230,11 @@ class Runner:
 
     def _bring_back(self, group: Group, supervisor: Supervisor) -> tuple[Any, set[str]]:
         """The value of the last expression, and the names that came."""
+        leader = supervisor.membership.leader
         try:
-            returns: Returns = ray.get(group.call(0, Call.COLLECT))
+            returns: Returns = ray.get(group.call(leader, Call.COLLECT))
         except ray.exceptions.RayActorError as error:
-            raise group.death_of(0, error) from None
+            raise group.death_of(leader, error, 0) from None
         assigned = [done.assigned for done in supervisor.finished.values()]
         uneven = set.union(*assigned) - set.intersection(*assigned)
         result, stayed = self._mirror.receive(returns, uneven)
@@ -173,33 +262,39 @@ class Runner:
         """Leave the session with all that can be saved, and a group that works or none."""
         self._mirror.forget(touched)
         saved: set[str] = set()
-        has_models = False
+        has_models, leader = False, supervisor.membership.leader
         try:
             is_sound = supervisor.stop()
-            if 0 in supervisor.finished:
+            if leader in supervisor.finished:
                 saved = self._bring_back(group, supervisor)[1]
                 has_models = not supervisor.has_deaths
             else:  # It may be in the middle of a step, so a fit's snapshot is the better model.
-                returns = ray.get(group.call(0, Call.SALVAGE), timeout=_SALVAGE_SECONDS)
+                returns = ray.get(group.call(leader, Call.SALVAGE), timeout=_SALVAGE_SECONDS)
                 saved = self._mirror.restore(returns.payloads)
         except (Exception, KeyboardInterrupt):  # A second interrupt means: do not wait.
             is_sound = False
         if not is_sound:
             group.stop()
         supervisor.close("interrupted" if isinstance(error, KeyboardInterrupt) else "failed")
-        for fit in () if has_models else supervisor.fits:
-            if fit.payloads:
-                saved |= self._mirror.restore(fit.payloads)
-                if fit.panel.epochs:
-                    epoch = fit.panel.epochs[-1].epoch + 1
-                    self._say(
-                        f"The session has the model {fit.panel.fit.model} as of epoch {epoch}."
-                    )
+        if not has_models:
+            saved |= self._restore_models(supervisor.fits)
         if not is_sound:
             lost = set(cell_names.assigns - saved)
             if supervisor.finished:
                 lost &= set.union(*(done.assigned for done in supervisor.finished.values()))
             self.stop("The workers were stopped, and restart with the next cell.", lost)
+
+    def _restore_models(self, fits: list[Fit]) -> set[str]:
+        """Each as of its last finished epoch. Returns the names that came."""
+        saved: set[str] = set()
+        for fit in fits:
+            payloads, fit.payloads = fit.payloads, None
+            if payloads:
+                saved |= self._mirror.restore(payloads)
+                if fit.panel.epochs:
+                    name, epoch = fit.panel.fit.model, fit.panel.epochs[-1].epoch + 1
+                    self._say(f"The session has the model {name} as of epoch {epoch}.")
+        return saved
 
 
 def _withheld_name(error: BaseException, shipment: Shipment) -> TravelError | None:

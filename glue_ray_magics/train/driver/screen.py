@@ -46,6 +46,8 @@ class Screen:
             if len(panel.epochs) > printed:
                 notes = [] if printed else panel.notes
                 print(panel.line(), *notes, sep="\n", flush=True)
+            if panel.outcome and panel.advice:
+                print(*panel.advice, sep="\n", flush=True)
         elif panel.outcome or not name or time.monotonic() - drawn > _REDRAW_SECONDS:
             is_update, name, drawn = bool(name), name or uuid.uuid4().hex, time.monotonic()
             bundle = {"text/plain": panel.text(), "text/html": panel.html()}

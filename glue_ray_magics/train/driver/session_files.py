@@ -3,43 +3,37 @@
 from __future__ import annotations
 
 import glob
+import operator
 import os
-import uuid
-from pathlib import Path
-from typing import Any, Callable
 
-from glue_ray_magics.train.core.messages import ReadFiles, WriteFiles
+from glue_ray_magics.train.core.messages import S3, ReadFiles, WriteFiles
+from glue_ray_magics.train.driver import storage
 
 
 def write_files(request: WriteFiles) -> None:
     """The session's side of `Stage.publish`. A reader never sees half of a new file."""
-    if request.keep is not None and os.path.exists(request.keep):
+    if request.keep is not None and storage.exists(request.keep):
         raise FileExistsError(f"{request.keep} exists, and overwrite=False was given")
     for name, (offset, content) in request.files.items():
-        path = Path(name)
-        path.parent.mkdir(parents=True, exist_ok=True)
         if offset:
-            with path.open("ab") as file:
+            with open(name, "ab") as file:
                 file.write(content)
         else:
-            write_atomically(path, lambda file, content=content: file.write(content))  # type: ignore[misc]
+            storage.write_atomically(name, operator.methodcaller("write", content))
 
 
 def read_files(request: ReadFiles) -> dict[str, bytes]:
     """A file, a folder's files, or the index and data files that have this prefix."""
-    pattern = glob.escape(request.path)
-    found = [request.path, f"{request.path}.index", *glob.glob(f"{pattern}.data-*")]
-    found += glob.glob(f"{pattern}/**", recursive=True)
-    return {name: Path(name).read_bytes() for name in found if os.path.isfile(name)}
-
-
-def write_atomically(path: Path, write: Callable[[Any], Any]) -> None:
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
-    try:
-        with partial.open("wb") as file:
-            write(file)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(partial, path)
-    finally:
-        partial.unlink(missing_ok=True)
+    path, contents = request.path, {}
+    if path.startswith(S3):
+        urls = [url for url in storage.starting_with(path) if not url.endswith("/")]
+        prefixes = (f"{path}/", f"{path}.data-")
+        found = [url for url in urls if url in (path, f"{path}.index") or url.startswith(prefixes)]
+    else:
+        pattern = glob.escape(path)
+        found = [path, f"{path}.index", *glob.glob(f"{pattern}.data-*")]
+        found = list(filter(os.path.isfile, found + glob.glob(f"{pattern}/**", recursive=True)))
+    for name in found:
+        with storage.opened(name) as file:
+            contents[name] = file.read()
+    return contents

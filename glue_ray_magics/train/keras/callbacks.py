@@ -7,6 +7,7 @@ from typing import Any
 
 from glue_ray_magics.keras_state import keras_mix
 from glue_ray_magics.keras_state.keras_private import ancestry
+from glue_ray_magics.train.core.messages import S3
 from glue_ray_magics.train.errors import TrainingError
 from glue_ray_magics.train.worker.files import SessionFiles, Stage, is_url
 
@@ -23,35 +24,50 @@ _BATCH_HOOKS = [
 class Destinations:
     """While this is open, on rank 0, what the callbacks write goes to the session's disk."""
 
-    def __init__(self, files: SessionFiles, given: list[Any]) -> None:
+    def __init__(self, files: SessionFiles, given: list[Any], resumes: bool = False) -> None:
+        """A fit that `resumes` adds to the log of its earlier epochs."""
         self._files = files
-        self._staged: list[tuple[Any, str, Any, Stage]] = []
+        self._stages: list[Stage] = []
+        self._replaced: list[tuple[Any, str, Any]] = []
         for callback in given:
-            for kind in ancestry(callback) & _DESTINATIONS.keys():
+            kinds = ancestry(callback)
+            if resumes and "CSVLogger" in kinds:
+                self._replace(callback, "append", True)
+            for kind in kinds & _DESTINATIONS.keys():
                 self._redirect(callback, _DESTINATIONS[kind])
-            if "BackupAndRestore" in ancestry(callback):
+            if "BackupAndRestore" in kinds:
                 files.keep_on_this_node(os.fspath(callback.backup_dir))
+            if "ModelCheckpoint" in kinds and str(callback.filepath).startswith(S3):
+                self._replace(callback, "filepath", files.stand_in_for(callback.filepath))
+
+    def _replace(self, callback: Any, attribute: str, value: Any) -> None:
+        self._replaced.append((callback, attribute, getattr(callback, attribute)))
+        setattr(callback, attribute, value)
 
     def _redirect(self, callback: Any, attribute: str) -> None:
-        given = getattr(callback, attribute)
-        if not is_url(os.fspath(given)):
-            stage = self._files.stage(os.fspath(given))
+        path = os.fspath(getattr(callback, attribute))
+        if not is_url(path):
+            self._stages.append(self._files.stage(path))
             if getattr(callback, "append", False):
-                stage.fetch()
-            setattr(callback, attribute, stage.path)
-            self._staged.append((callback, attribute, given, stage))
+                self._stages[-1].fetch()
+            self._replace(callback, attribute, self._stages[-1].path)
 
     def publish(self) -> None:
-        for _, _, _, stage in self._staged:
+        for stage in self._stages:
             stage.publish()
 
     def __enter__(self) -> Destinations:
         return self
 
     def __exit__(self, *_: object) -> None:
-        for callback, attribute, given, _stage in self._staged:
+        for callback, attribute, given in self._replaced:
             setattr(callback, attribute, given)
         self.publish()
+
+
+def is_a_log(callback: Any) -> bool:
+    """Whether its state is only that of the files that it has open."""
+    return bool(ancestry(callback) & {*_DESTINATIONS, "BackupAndRestore"})
 
 
 def writes_files(callback: Any) -> bool:

@@ -51,6 +51,7 @@ class Patcher:
         self._server = server
         self._division = division
         self._loops = loops
+        self.methods: list[Methods] = []
         self._cell_thread = threading.current_thread()
         self._own: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
@@ -58,6 +59,7 @@ class Patcher:
         model = keras.Model
         methods = Methods(self._host, self._division, self._loops, keras)
         mirrored = Loops(self._host, self._server, keras)
+        self.methods.append(methods)
         for name in KINDS:
             setattr(model, name, self._method(getattr(model, name), methods, mirrored))
         model.__init__ = self._constructor(model.__init__)

@@ -114,6 +114,10 @@ class KerasMember(Member):
     def devices(self) -> int:
         return self._server.devices if self._has_strategy else 1
 
+    def visit(self, model: Any) -> None:
+        for methods in self._patcher.methods:
+            methods.visit(model)
+
     def is_usable(self) -> bool:
         return self._server.works()
 

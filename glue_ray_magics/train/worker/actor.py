@@ -30,7 +30,10 @@ from glue_ray_magics.train.core.messages import (
     Event,
     Failure,
     Finished,
+    Guests,
+    Regrouped,
     Returns,
+    Standing,
     Status,
     Wait,
 )
@@ -38,7 +41,7 @@ from glue_ray_magics.train.core.places import Place
 from glue_ray_magics.train.core.rank import WAKE_SECONDS, Rank
 from glue_ray_magics.train.data.shards import shard
 from glue_ray_magics.train.errors import TrainingError
-from glue_ray_magics.train.worker import capture, failures
+from glue_ray_magics.train.worker import capture, failures, invitation
 from glue_ray_magics.train.worker.files import SessionFiles
 from glue_ray_magics.train.worker.host import Host
 from glue_ray_magics.train.worker.members import Members
@@ -79,14 +82,14 @@ class Worker:
         for framework in frameworks:
             framework.prepare_process(threads=int(os.environ["OMP_NUM_THREADS"]))
         self._links = Links(self._rank, self._place.node.host)
-        host = Host(self._rank, self._links, self._place, self._workspace, self._files)
+        self._host = host = Host(self._rank, self._links, self._place, self._workspace, self._files)
         self._members: Members = self._submit(lambda: Members(host, frameworks)).result()
 
     def deliver(self, key: Hashable, value: Any) -> None:
         self._rank.mailbox.put(key, value)
 
     def begin(self, cell: Cell) -> None:
-        self._rank.start_cell(cell.number)
+        self._rank.start_cell(cell.number, cell.recovery)
         self._workspace.state.expect_cell(cell)
         self._submit(lambda: self._run(cell))
 
@@ -112,6 +115,19 @@ class Worker:
                 ctypes.pythonapi.PyThreadState_SetAsyncExc(
                     thread, ctypes.py_object(KeyboardInterrupt)
                 )
+
+    def lose(self, slot: int) -> Standing:
+        standing = self._rank.standing  # first, since the news may end the call
+        self._rank.lost.add(slot)
+        return standing
+
+    def regroup(self, answer: Regrouped, workers: list[Any]) -> None:
+        self._peers = workers
+        self._rank.peers = [worker.deliver.remote for worker in workers]
+        self._rank.mailbox.put((self._rank.cell, Regrouped), answer)
+
+    def expect_guests(self, news: Guests) -> None:
+        self._rank.guests.add(news)
 
     def is_sound(self) -> bool:
         """Whether the frameworks still work after a failure. It may hang if they do not."""
@@ -174,7 +190,12 @@ class Worker:
             workspace.receive(cell)
         workspace.state.start_cell()
         with self._members.running(cell):
-            workspace.execute()
+            if cell.guest_of is None:
+                workspace.execute()
+                return
+            rank.calls, model = cell.guest_of, invitation.model_of(self._host)
+            for member in self._members:
+                member.visit(model)
 
     def _is_busy(self) -> bool:
         """Whether the process was computing lately, which tells a long step from a wait in it."""

@@ -8,9 +8,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from glue_ray_magics.train.core.links import PeerFailedError
+from glue_ray_magics.train.errors import TrainingError
 from glue_ray_magics.train.worker.host import Host
 
 _ECHO = "glue_ray_is_echo"
+_SETTLED = "glue_ray_is_settled"
 
 
 @dataclass(frozen=True)
@@ -30,17 +32,33 @@ def is_echo(error: BaseException) -> bool:
     )
 
 
+def concerns_peers(host: Host, error: BaseException) -> bool:
+    """Whether an error may only be the mark of another rank's failure or death."""
+    is_open = isinstance(error, Exception) and _SETTLED not in vars(error)
+    return is_open and (host.links.lost_a_peer or isinstance(error, TrainingError))
+
+
+def mark_settled(error: BaseException) -> BaseException:
+    """For one that must pass through a library before `settle` meets it again."""
+    vars(error)[_SETTLED] = True
+    return error
+
+
 def settle(host: Host, error: BaseException, goes_on: bool = False) -> tuple[BaseException, bool]:
     """Every rank must call this once its own work, or its wait for another, has failed.
 
-    Returns the error to raise, and whether rank 0 `goes_on` instead.
+    Returns the error to raise, and whether rank 0 `goes_on` instead. Raises `GroupChangedError`
+    if a worker has been lost.
     """
+    if vars(error).pop(_SETTLED, False):
+        return error, False
     is_own = not host.links.lost_a_peer or isinstance(error, KeyboardInterrupt)
     host.links.close()
     mine = _Account(_pickled(error) if is_own else None, repr(error), goes_on)
     if isinstance(error, KeyboardInterrupt):
         host.rank.announce("a failure", mine)  # The others may have been interrupted already.
         return error, False
+    host.rank.check_group()
     accounts: list[_Account] = host.rank.exchange("a failure", mine)
     first = next((account for account in accounts if account.pickled is not None), None)
     if not is_own and first is not None:

@@ -1,7 +1,8 @@
 """Files that training writes and reads live on the session's disk, wherever the ranks are.
 
 Rank 0 writes into a scratch folder and sends what appears there; a rank that loads fetches a copy.
-So nothing depends on which nodes share a disk. URLs such as s3://... are used directly.
+So nothing depends on which nodes share a disk. The session also writes to s3://, with its own
+credentials. Other URLs are used directly.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ from pathlib import Path
 from typing import Any, Callable
 
 from glue_ray_magics.common import surroundings
-from glue_ray_magics.train.core.messages import ReadFiles, WriteFiles
+from glue_ray_magics.train.core.messages import S3, ReadFiles, WriteFiles
 from glue_ray_magics.train.core.rank import Rank
 
 
@@ -27,7 +28,7 @@ class Stage:
     def __init__(self, rank: Rank, folder: str, path: str) -> None:
         self._rank = rank
         self._folder = Path(folder)
-        self._target = os.path.normpath(path)
+        self._target = path.rstrip("/") if is_url(path) else os.path.normpath(path)
         self._sent: dict[Path, int] = {}
         name = os.path.basename(self._target)
         self._destination = self._target if name in (".", "..") else os.path.dirname(self._target)
@@ -68,23 +69,39 @@ class SessionFiles:
         self._rank = rank
         self._stages: list[Stage] = []
         self._local: list[Path] = []
+        self._stand_ins: dict[str, str] = {}
 
     def keep_on_this_node(self, folder: str) -> None:
         """For the rest of the cell: a folder that its owner also lists and deletes by itself."""
         self._local.append(Path(folder).absolute())
 
+    def stand_in_for(self, url: str) -> str:
+        """A path to give to code that makes folders before it saves. Saving to it writes `url`."""
+        folder = self.stage("bucket").path
+        self._stand_ins[folder] = url[: len(S3)]
+        return f"{folder}/{url[len(S3) :]}"
+
+    def _meant(self, path: str) -> str:
+        for folder, scheme in self._stand_ins.items():
+            if path.startswith(f"{folder}/"):
+                return scheme + path[len(folder) + 1 :]
+        return path
+
     def _is_direct(self, path: str) -> bool:
-        return is_url(path) or any(map(Path(path).absolute().is_relative_to, self._local))
+        if is_url(path):
+            return not path.startswith(S3)
+        return any(map(Path(path).absolute().is_relative_to, self._local))
 
     def stage(self, path: str) -> Stage:
-        # The session follows a cell into another folder only once that cell has ended.
-        path = os.path.join(surroundings.here().moved_to() or "", path)
+        if not is_url(path):
+            # The session follows a cell into another folder only once that cell has ended.
+            path = os.path.join(surroundings.here().moved_to() or "", path)
         self._stages.append(Stage(self._rank, tempfile.mkdtemp(prefix="glue-ray-"), path))
         return self._stages[-1]
 
     def save(self, path: str, write: Callable[[str], Any], overwrite: bool) -> None:
         """Rank 0 writes, and any other rank that calls this waits until it has."""
-        rank = self._rank
+        rank, path = self._rank, self._meant(path)
         # During a fit it is a callback that saves, perhaps one that only rank 0 has.
         alone = rank.in_shared_call or rank.progress is not None
         key = None if alone else ("saved", rank.count("saved"))
@@ -105,12 +122,18 @@ class SessionFiles:
 
     def local_copy(self, path: str) -> str:
         """Where this rank can read `path`: a copy of the session's, or failing that its own."""
+        path = self._meant(path)
         if self._is_direct(path):
             return path
         stage = self.stage(path)
-        return stage.path if stage.fetch() else path
+        if stage.fetch():
+            return stage.path
+        if is_url(path):
+            raise FileNotFoundError(f"There is nothing at {path}.")
+        return path
 
     def clear(self) -> None:
         self._local.clear()
+        self._stand_ins.clear()
         while self._stages:
             self._stages.pop().discard()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Callable
 
 from glue_ray_magics.train.core.messages import (
     EpochEnded,
@@ -10,9 +10,13 @@ from glue_ray_magics.train.core.messages import (
     FitStarted,
     Notice,
     Progress,
+    ResumePoint,
     Snapshot,
 )
 from glue_ray_magics.train.worker.host import Host
+
+# More than this travels while training goes on. Less is waited for, so that no death can lose it.
+_AWAITED_BYTES = 4 * 2**20
 
 
 class FitReport:
@@ -24,6 +28,7 @@ class FitReport:
         self._model = model
         self._first: Snapshot | None = None
         self._can_travel = True
+        self._in_flight: dict[type, Callable[[], object]] = {}
 
     def start(self, event: FitStarted, has_weights: bool) -> None:
         if self._rank.is_chief:
@@ -33,9 +38,31 @@ class FitReport:
             self._rank.outbox.ask(event)
 
     def epoch_ended(self, progress: Progress) -> None:
-        """Returns once the session has this epoch's model."""
         if self._rank.is_chief:
-            self._rank.outbox.ask(EpochEnded(progress, self._snapshot()))
+            snapshot = self._snapshot()
+            size = sum(getattr(v, "nbytes", 0) for v in snapshot.values.values()) if snapshot else 0
+            self._send(EpochEnded(progress, snapshot), is_awaited=size <= _AWAITED_BYTES)
+
+    def keep(self, point: ResumePoint, is_first: bool) -> None:
+        """No step may come before the session has a fit's first point."""
+        self._send(point, is_awaited=is_first or point.size <= _AWAITED_BYTES)
+
+    def recall(self, history: dict[str, Any]) -> None:
+        """Give the panel the epochs that an earlier cell trained: their numbers and their logs."""
+        epochs = history["epoch"] or []
+        series = {name: v for name, v in (history["history"] or {}).items() if len(v) == len(epochs)}
+        for position, epoch in enumerate(epochs):
+            logs = {n: v[position] for n, v in series.items() if isinstance(v[position], float)}
+            self._rank.outbox.send(EpochEnded(Progress(epoch, 0, 0, 0.0, logs), None))
+
+    def _send(self, event: EpochEnded | ResumePoint, is_awaited: bool) -> None:
+        # One of a kind at a time, or a slow session would let copies pile up here.
+        self._in_flight.pop(type(event), lambda: None)()
+        wait = self._rank.outbox.ask_later(event)
+        if is_awaited:
+            wait()
+        else:
+            self._in_flight[type(event)] = wait
 
     def end(self, stopped_early: bool) -> None:
         if self._rank.is_chief:

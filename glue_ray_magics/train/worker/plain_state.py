@@ -20,8 +20,10 @@ import numpy as np
 from glue_ray_magics.train.core import names
 
 Path = tuple[Any, ...]
+Place = tuple[Path, str]  # a holder, and a name in it
 _PLAIN_PACKAGES = {"builtins", "collections", "datetime", "numpy", "pandas"}
 _MISSING = object()
+_COPIED_BYTES = 2**20
 
 
 class _Holder(NamedTuple):
@@ -96,7 +98,14 @@ class _PlainPickler(pickle.Pickler):
         return NotImplemented
 
 
-def _digest(value: Any) -> int | None:
+class _Mark(NamedTuple):
+    """A plain value as it was."""
+
+    digest: int
+    copy: bytes | None  # pickled, if it is small
+
+
+def _mark(value: Any) -> _Mark | None:
     """None for a value that is not plain."""
     file, buffers = io.BytesIO(), list[pickle.PickleBuffer]()
     try:
@@ -106,7 +115,10 @@ def _digest(value: Any) -> int | None:
     digest = zlib.crc32(file.getbuffer())
     for buffer in buffers:
         digest = zlib.crc32(buffer.raw(), digest)
-    return digest
+    size = file.tell() + sum(buffer.raw().nbytes for buffer in buffers)
+    if size > _COPIED_BYTES:
+        return _Mark(digest, None)
+    return _Mark(digest, pickle.dumps(value, protocol=5) if buffers else file.getvalue())
 
 
 class PlainState:
@@ -117,7 +129,7 @@ class PlainState:
         self._roots = roots
         self._namespace = namespace
         self._own = own
-        self._before = {place: _digest(value) for place, value in self._values().items()}
+        self._before = {place: _mark(value) for place, value in self.values().items()}
 
     def _holders(self) -> Iterator[tuple[_Holder, Iterable[str]]]:
         for path, value in _reachable(self._roots, self._namespace):
@@ -129,25 +141,35 @@ class PlainState:
             elif hasattr(value, "__dict__"):
                 yield _Holder(path, vars(value), {}), list(vars(value))
 
-    def _values(self) -> dict[tuple[Path, str], Any]:
+    def values(self) -> dict[Place, Any]:
+        """All that the roots keep or mention, plain or not."""
         return {
             (held.path, key): held.values[key] for held, keys in self._holders() for key in keys
         }
 
-    def changes(self) -> dict[tuple[Path, str], Any]:
+    def changes(self) -> dict[Place, Any]:
         return {
             place: value
-            for place, value in self._values().items()
-            if _digest(value) not in (None, self._before.get(place))
+            for place, value in self.values().items()
+            if (now := _mark(value))
+            and now.digest != getattr(self._before.get(place), "digest", None)
         }
 
-    def take(self, changes: dict[tuple[Path, str], Any]) -> None:
+    def take(self, changes: dict[Place, Any]) -> None:
         """A value that this rank has changed too is its own, and stays."""
-        holders = {holder.path: holder for holder, _ in self._holders()}
         kept = self.changes().keys()
-        for (path, key), value in changes.items():
+        self.overwrite({place: value for place, value in changes.items() if place not in kept})
+
+    def rewind(self) -> None:
+        """Undo this rank's changes to small values."""
+        marks = {place: self._before.get(place) for place in self.changes()}
+        self.overwrite({p: pickle.loads(m.copy) for p, m in marks.items() if m and m.copy})
+
+    def overwrite(self, values: dict[Place, Any]) -> None:
+        holders = {holder.path: holder for holder, _ in self._holders()}
+        for (path, key), value in values.items():
             holder = holders.get(path)
-            if holder is None or (path, key) in kept:
+            if holder is None:
                 continue
             if _refill(holder.values.get(key, _MISSING), value):
                 continue

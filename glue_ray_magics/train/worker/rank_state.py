@@ -18,11 +18,10 @@ from glue_ray_magics.train.core.process_state import ProcessState, State
 class RankState(ProcessState):
     """The worker calls `expect_cell` as a cell arrives, and the rest in the cells' thread."""
 
-    def __init__(self, frameworks: Sequence[Framework], is_chief: bool) -> None:
+    def __init__(self, frameworks: Sequence[Framework]) -> None:
         super().__init__(frameworks)
-        self._is_chief = is_chief
         self._lockstep: State = {}
-        self._before: State | None = None  # as the cell's own code began, on rank 0
+        self._before: State | None = None  # as the cell's own code began
         self._session_has: frozenset[str] = frozenset()
         surroundings.here().lead()
         self.watch_imports()
@@ -42,7 +41,7 @@ class RankState(ProcessState):
         """Called once the session's values are rebuilt, which has drawn numbers and names."""
         self.expect(self._lockstep)
         self.settle()
-        self._before = self.read() if self._is_chief else None
+        self._before = self.read()  # on every rank, since any may end the cell as rank 0
 
     def changed(self) -> State:
         """On rank 0, after a cell: what the session is to take over."""

@@ -57,7 +57,7 @@ class Workspace:
         self._rank, self._pid = rank, os.getpid()
         self.namespace = main_module.install(self._request)
         self.packer = Packer(self.namespace, frameworks)
-        self.state = RankState(frameworks, rank.is_chief)
+        self.state = RankState(frameworks)
         self._reports = rank.is_chief  # only rank 0 keeps track of changes in place
         self._registered: dict[str, object] = {}
         self._fingerprints: dict[str, Fingerprint] = {}

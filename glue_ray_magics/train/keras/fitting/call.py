@@ -35,6 +35,8 @@ class SharedCall:
     rows: Rows
     # False if the cell has seeded each rank its own way, which must then stay so.
     shares_random_state: bool = field(default=False, init=False)
+    has_stepped: bool = field(default=False, init=False)  # on a follower
+    hooks_called: int = field(default=0, init=False)
 
     def trace(self, key: str, form: Form) -> Step:
         step = Step(self.model, form, self.division, self.loops, causes.has_own_code(self.model))
@@ -45,12 +47,15 @@ class SharedCall:
         """See `orders.Synchronise`. Returns, on the leader, whether the ranks' shapes agree."""
         if key is not None:
             return variables.synchronise(self.host, steps_of(self.model)[key].variables)
+        return variables.synchronise(self.host, self.weights())
+
+    def weights(self) -> list[Any]:
         weights = []
         with contextlib.suppress(ValueError):  # Keras 2, for a model that is not built
             # Keras 2 counts metrics among the weights, and makes them as it first needs them.
             apart = {id(v) for metric in self.model.metrics for v in metric.variables}
             weights = [variables.tf_variable(v) for v in self.model.weights if id(v) not in apart]
-        return variables.synchronise(self.host, [w for w in weights if hasattr(w, "numpy")])
+        return [weight for weight in weights if hasattr(weight, "numpy")]
 
     def settings(self) -> list[dict[str, Any]]:
         """Each layer's numbers and flags."""
@@ -78,10 +83,14 @@ class SharedCall:
 
     def take_random_state(self, state: Any) -> None:
         if state is not None:
-            random.setstate(state[0])
-            np.random.set_state(state[1])
-            for generator, inner in zip(tf_private.seed_generators(), state[2]):
-                generator.setstate(inner)
+            set_random_state(state)
+
+
+def set_random_state(state: Any) -> None:
+    random.setstate(state[0])
+    np.random.set_state(state[1])
+    for generator, inner in zip(tf_private.seed_generators(), state[2]):
+        generator.setstate(inner)
 
 
 def random_state() -> Any:

@@ -6,12 +6,14 @@ import contextlib
 import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Callable, TypeVar
 
 import numpy as np
 import tensorflow as tf
 
 from glue_ray_magics.train.core.messages import PanelNote
+from glue_ray_magics.train.core.rank import GroupChangedError
+from glue_ray_magics.train.keras.fitting.journal import Journal
 from glue_ray_magics.train.data import batches, feed
 from glue_ray_magics.train.keras import inputs
 from glue_ray_magics.train.keras.fitting import causes, orders, rows
@@ -20,19 +22,28 @@ from glue_ray_magics.train.keras.fitting.check import Check, trial_counts
 from glue_ray_magics.train.keras.fitting.orders import Form, Kind
 from glue_ray_magics.train.keras.fitting.rows import Batch
 from glue_ray_magics.train.keras.fitting.step import Step, nested, run_whole, steps_of
-from glue_ray_magics.train.worker import failures
+from glue_ray_magics.train.worker import failures, regrouping
+
+Result = TypeVar("Result")
 
 
 @dataclass
 class Traced:
     """The leader's record of one traced step."""
 
-    key: str
-    form: Form
+    order: orders.Trace
     step: Step
     runs: int = 0
     next_check: float = 0
     in_blocks: bool = False
+
+    @property
+    def key(self) -> str:
+        return self.order.key
+
+    @property
+    def form(self) -> Form:
+        return self.order.form
 
 
 @dataclass
@@ -52,14 +63,63 @@ class Leader:
         """`known` are the keys of the steps that every follower has traced."""
         self.call = call
         self._links = call.host.links
-        self._size = call.host.rank.size
+        self._rank = call.host.rank
         self._known = known
         self._checks = checks
         self._in_step: set[str] = set()  # the steps whose variables are equal on all ranks
-        self._used: set[str] = set()
+        self._used: dict[str, Traced] = {}
         self._is_touched = False
         self._is_built = False
         self._noted: set[str] = set()
+        self._journal: Journal[Traced] = Journal()
+        self._unconfirmed: Traced | None = None  # traced here, when a loss cut the answers off
+        self._untaught: set[str] = set()  # the steps that a guest may lack
+
+    @property
+    def _size(self) -> int:
+        return self._rank.size
+
+    def surviving(self, work: Callable[[], Result]) -> Result:
+        """Does `work`, and does it again with the others if a worker is lost meanwhile."""
+        host = self.call.host
+        while True:
+            try:
+                self._rank.check_group()
+                self._links.connect()
+                self._catch_up()
+                return work()
+            except GroupChangedError:
+                pass
+            except Exception as error:
+                if not (self._rank.recovery.survives and failures.concerns_peers(host, error)):
+                    raise
+                with contextlib.suppress(GroupChangedError):
+                    cause = failures.mark_settled(failures.settle(host, error)[0])
+                    raise cause from cause.__cause__
+            regrouping.regroup(host, can_stay=not self.call.rows.feeds)
+            self.touch()
+
+    def admit_guests(self) -> None:
+        self.surviving(lambda: self.order(orders.Admit()))
+        regrouping.regroup(self.call.host, can_stay=True, admits_guests=True)
+        self._untaught = set(self._known)
+        self.touch()
+
+    def _catch_up(self) -> None:
+        """A step that a loss cut short has left variables half changed. Return to before it."""
+        if not self._journal.is_mid_step:
+            return
+        traced, done = self._journal.rewind()
+        self._bring_in_step(traced)
+        with traced.step.without_side_effects():
+            for batch in done:
+                if self._size == 1:
+                    traced.step.run(self.call.rows.values(batch.arrays or []), None)
+                else:
+                    counts = batches.split_evenly(batch.rows, self._size)
+                    self._together(traced.form.kind, traced, batch, counts, is_replay=True)
+        self._journal.is_mid_step = False
+        self.touch()
 
     def order(self, order: orders.Order) -> None:
         self._links.send(orders.ORDER, dict.fromkeys(self._links.others, order))
@@ -71,14 +131,22 @@ class Leader:
         """Something has run on this rank alone, and may have changed variables."""
         self._in_step.clear()
         self._is_touched = True
+        self._journal.expire()
 
     def finish(self) -> None:
         """Leave the followers with this rank's variables."""
         if self._is_touched:
-            for key in [*sorted(self._used - self._in_step), None]:
+            for key in [*sorted(self._used.keys() - self._in_step), None]:
                 self._synchronise(key)
 
     def _synchronise(self, key: str | None) -> bool:
+        if key is not None and key in self._untaught:
+            traced = self._used[key]
+            self.order(traced.order)
+            self.replies()
+            self._untaught.discard(key)
+            # A guest has traced the code as it is now, which a callback may have changed.
+            traced.next_check = min(traced.next_check, traced.runs)
         self.order(orders.Synchronise(key))
         return self.call.synchronise(key)
 
@@ -90,18 +158,29 @@ class Leader:
 
     def step(self, kind: Kind, plan: Plan, batch: Batch) -> Any:
         """The step's outputs for the whole batch."""
-        model = self.call.model
-        plan.cause = plan.cause or causes.before_tracing(model, batch)
+        return self.surviving(lambda: self._step(kind, plan, batch))
+
+    def prepare(self, kind: Kind, plan: Plan, batch: Batch) -> Traced | None:
+        """Trace the step for this batch, which makes its variables. None if it cannot be."""
+        plan.cause = plan.cause or causes.before_tracing(self.call.model, batch)
         plan.most_rows = max(plan.most_rows, batch.rows)
         traced = self._find(plan, kind, batch) if plan.whole is None else None
-        if traced is None and plan.cause is None and self._size > 1:
+        recovery = self._rank.recovery
+        # Only such a trace can be shared with workers that come later, or that resume the fit.
+        may_be_shared = self._size > 1 or recovery.may_grow or recovery.resumes or self._rank.lost
+        if traced is None and plan.cause is None and plan.whole is None and may_be_shared:
             with self._or_alone(plan):
                 traced = self._trace(plan, kind, batch)
+            self._unconfirmed = None
+        return traced
+
+    def _step(self, kind: Kind, plan: Plan, batch: Batch) -> Any:
+        traced = self.prepare(kind, plan, batch)
         if traced is not None and plan.cause is None:
             with self._or_alone(plan):
-                self._used.add(traced.key)
+                self._used[traced.key] = traced
                 self._bring_in_step(traced)
-        if traced is None or plan.cause is not None:
+        if traced is None or plan.cause is not None or self._size == 1:
             return self._alone(kind, plan, traced, batch)
         counts = batch.counts or batches.split_evenly(batch.rows, self._size)
         # A part of one row trips code that squeezes, so it is not used for just a last batch.
@@ -109,6 +188,22 @@ class Leader:
         is_short = batch.rows < least * self._size or not all(counts)
         if is_short and self._collect(batch):
             return self._alone(kind, plan, traced, batch)
+        # Where all ranks read a feed, a loss makes them start again from a resume point.
+        if not self._rank.recovery.survives or self.call.rows.feeds:
+            return self._divided(kind, plan, traced, batch, counts)
+        self._journal.begin(traced, traced.step.variables)
+        before = traced.runs, traced.next_check
+        try:
+            outputs = self._divided(kind, plan, traced, batch, counts)
+        except BaseException:
+            traced.runs, traced.next_check = before
+            raise
+        self._journal.add(batch)
+        return outputs
+
+    def _divided(
+        self, kind: Kind, plan: Plan, traced: Traced, batch: Batch, counts: list[int]
+    ) -> Any:
         traced.runs += 1
         if not self._checks:
             self._note("Not checked against the whole batch: --no-check was given.")
@@ -143,9 +238,14 @@ class Leader:
         widened = (_widened(traced.form, batch) for traced in reversed(plan.traced))
         first = Form(kind, batch.nesting, batch.layouts or (), batch.rows)
         form = next(filter(None, widened), first)
-        key, call = uuid.uuid4().hex, self.call
-        self.order(orders.Trace(key, form, call.settings(), call.random_state()))
-        traced = Traced(key, form, call.trace(key, form))
+        call, traced = self.call, self._unconfirmed
+        if traced is None:
+            order = orders.Trace(uuid.uuid4().hex, form, call.settings(), call.random_state())
+            self.order(order)
+            # Kept through a loss, since tracing again would draw other seeds than one process.
+            traced = self._unconfirmed = Traced(order, call.trace(order.key, form))
+        else:
+            self.order(traced.order)
         self.replies()
         if batch.has_static_rows and traced.step.static_readers:
             plan.cause = causes.STATIC_ROWS
@@ -153,7 +253,7 @@ class Leader:
         plan.cause = causes.after_tracing(traced.step)
         if plan.cause is not None and batch.has_static_rows:
             return None  # Each of one process's traces has its own stream of random numbers.
-        self._known.add(key)
+        self._known.add(traced.key)
         plan.traced.append(traced)
         return traced
 
@@ -183,23 +283,25 @@ class Leader:
         plan.whole = plan.whole or run_whole(call.model, kind, call.loops)
         data = nested(batch.nesting, arrays)
         outputs = plan.whole(data)
-        if not self._is_built and not self._synchronise(None):
-            self.order(orders.Build(kind, data))
+        if not self._is_built:
+            self.surviving(lambda: self._synchronise(None) or self.order(orders.Build(kind, data)))
         self._is_built = True
         return outputs
 
     def _together(
-        self, kind: Kind, traced: Traced, batch: Batch, counts: list[int], is_trial: bool = False
+        self, kind: Kind, traced: Traced, batch: Batch, counts: list[int], is_trial: bool = False, is_replay: bool = False
     ) -> Any:
         own = self.call.rows.part
         parts: list[Any] = [None] * self._size
         if batch.arrays is not None:
             parts = rows.cut(batch.arrays, counts)
             own = self.call.rows.values(parts[0])
+            members = self._rank.roster.members  # Guests hold none of the cell's arrays.
+            parts[members:] = map(self.call.rows.values, parts[members:])
         # Keras's own step returns only metrics, which are the same on every rank.
         gathers = is_trial or kind is not Kind.TRAIN or not traced.step.is_keras_own
         with self.call.host.rank.gate.step():
-            options = traced.in_blocks, is_trial, gathers
+            options = traced.in_blocks, is_trial, gathers, is_replay
             given = {
                 n: orders.Run(traced.key, counts, parts[n], *options) for n in self._links.others
             }
@@ -221,7 +323,8 @@ class Leader:
             self._note("Not checked against the whole batch: the ranks' rows differ in shape.")
             return self._together(kind, traced, batch, counts)
         if traced.runs == 1 and step.is_keras_own:  # Other code may have side effects.
-            self.order(orders.WarmUp(traced.key, rows.cut(batch.arrays or [], counts)[-1]))
+            part = rows.cut(batch.arrays or [], counts)[-1]
+            self.order(orders.WarmUp(traced.key, call.rows.values(part)))
             self.touch()
         check = Check(step, self._links, causes.normalises(call.model))
         try:

@@ -15,6 +15,12 @@ from typing import Any, Callable
 import tensorflow as tf
 
 from glue_ray_magics.train.core import names
+from glue_ray_magics.train.core.links import PeerFailedError
+from glue_ray_magics.train.core.messages import Resumed, Standing
+from glue_ray_magics.train.core.rank import GroupChangedError
+from glue_ray_magics.train.errors import TrainingError, WorkerDiedError
+from glue_ray_magics.train.keras.fitting.course import Course
+from glue_ray_magics.train.keras.fitting.entry import Entry
 from glue_ray_magics.train.data import batches
 from glue_ray_magics.train.keras import callbacks, inputs
 from glue_ray_magics.train.keras.divided.division import Division
@@ -27,7 +33,7 @@ from glue_ray_magics.train.keras.fitting.rows import Rows
 from glue_ray_magics.train.keras.fitting.step import method_of, nested, steps_of
 from glue_ray_magics.train.keras.fitting.step_function import Epochs, StepFunction
 from glue_ray_magics.train.keras.own_loops import OwnLoops
-from glue_ray_magics.train.worker import failures
+from glue_ray_magics.train.worker import failures, regrouping
 from glue_ray_magics.train.worker.fit_report import FitReport
 from glue_ray_magics.train.worker.host import Host
 from glue_ray_magics.train.worker.plain_state import PlainState, functions_within
@@ -95,21 +101,59 @@ class Methods:
         return make
 
     def run(self, stock: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
+        host, entry = self._host, Entry(self._host, stock.__name__)
+        with self._sharing(KINDS[stock.__name__]) as in_loop:
+            while True:
+                try:
+                    return self._attempt(entry, in_loop, stock, model, args, kwargs)
+                except regrouping.StartAgain:
+                    pass
+                except GroupChangedError:
+                    with contextlib.suppress(regrouping.StartAgain):
+                        regrouping.regroup(host, can_stay=False)
+                finally:
+                    regrouping.dismiss_guests(host)
+                entry.go_back()
+
+    @contextlib.contextmanager
+    def _sharing(self, kind: Kind) -> Iterator[bool]:
+        """Yields whether the call is made inside a loop over `shard(...)`."""
+        in_loop, division = self._division.counts is not None, self._division
+        sharing = self._host.rank.sharing_a_call(_ACTIVITIES[kind])
+        with sharing, division.of(None), division.running(None):
+            yield in_loop
+
+    def visit(self, model: Any) -> None:
+        """A guest's part in a fit that the members have begun."""
+        if not isinstance(model, self._keras.Model):
+            return
+        rows = Rows(self._host, Kind.TRAIN, {}, self._keras.backend.floatx())
+        call = SharedCall(self._host, self._division, self._loops, self._keras, model, rows)
+        with self._sharing(Kind.TRAIN), contextlib.suppress(regrouping.StartAgain):
+            regrouping.regroup(self._host, can_stay=True)
+            follower.follow(call, self._keras.callbacks.CallbackList([], model=model))
+
+    def _attempt(
+        self,
+        entry: Entry,
+        in_loop: bool,
+        stock: Callable[..., Any],
+        model: Any,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> Any:
         host, method = self._host, stock.__name__
+        host.rank.standing = Standing.NEEDS_ALL if in_loop else Standing.ENTERING
         bound = inspect.signature(stock).bind(model, *args, **kwargs)
         arguments = dict(list(bound.arguments.items())[1:])
         arguments.update(arguments.pop("kwargs", {}))
-        kind, in_loop = KINDS[method], self._division.counts is not None
+        kind = KINDS[method]
         rows = Rows(host, kind, arguments, self._keras.backend.floatx())
         rows.takes_only_rows = is_from_keras(method_of(model, kind))
         call = SharedCall(host, self._division, self._loops, self._keras, model, rows)
         given = callbacks.checked(arguments.get("callbacks"), self._keras)
         with contextlib.ExitStack() as stack:
-            stack.enter_context(host.rank.sharing_a_call(_ACTIVITIES[kind]))
-            stack.enter_context(self._division.of(None))
-            stack.enter_context(self._division.running(None))
-            host.links.connect()
-            views: list[_View] = host.links.gather_all(method, self._view(call, given))
+            views = self._meet(method, self._view(call, given))
             call.shares_random_state = len({view.random_state for view in views}) == 1
             differing = {
                 each
@@ -120,6 +164,8 @@ class Methods:
                 differing.add(kind)
             elif differing:
                 inputs.mention_own_rows(host.rank, method, arguments.get("x"))
+            entry.begin(call, has_own_rows=bool(differing))
+            inputs_given = arguments.copy()
             # An `evaluate` of the user's own would be handed the rows' numbers.
             shares_arrays = is_from_keras(type(model).evaluate)
             stack.enter_context(rows.opened(method, differing, shares_arrays))
@@ -137,13 +183,35 @@ class Methods:
                 roots = rows.stateful
             workspace = host.workspace
             state = PlainState(roots, workspace.namespace, workspace.packer.reserved)
+            entry.note_state(rows.stateful, given)
             if not host.rank.is_chief:
                 return self._follow(call, method, arguments, given, on_each, state)
             try:
-                return self._lead(call, stock, arguments, given, views, state)
+                return self._lead(call, stock, arguments, given, views, state, entry, inputs_given)
+            except regrouping.StartAgain:
+                raise
             except BaseException as error:
-                cause, _ = failures.settle(host, error)
+                cause = self._settle(error)
                 raise cause from cause.__cause__
+
+    def _meet(self, method: str, view: _View) -> list[_View]:
+        links = self._host.links
+        self._host.rank.check_group()
+        try:
+            links.connect()
+            return links.gather_all(method, view)
+        except PeerFailedError:
+            regrouping.await_news(self._host)
+            raise
+
+    def _settle(self, error: BaseException) -> BaseException:
+        is_own = not failures.concerns_peers(self._host, error)
+        try:
+            return failures.settle(self._host, error)[0]
+        except GroupChangedError:
+            if is_own:  # The user's code has raised, and a loss is no reason to try it again.
+                return error
+            raise
 
     def _reads_rank(self, callback: Any) -> bool:
         functions = functions_within(callback, self._host.workspace.namespace)
@@ -173,16 +241,22 @@ class Methods:
         given: list[Any],
         views: list[_View],
         state: PlainState,
+        entry: Entry,
+        inputs_given: dict[str, Any],
     ) -> Any:
         host, model, method = self._host, call.model, stock.__name__
         known = set.intersection(*(view.steps for view in views))
         cell = self._loops.cell
         leader = Leader(call, known, checks=cell is None or cell.checks)
         watches_batches = any(view.watches_batches for view in views)
-        epochs, report = Epochs(leader, watches_batches), FitReport(host, model)
+        report, course = FitReport(host, model), None
+        if method == "fit" and host.rank.recovery.takes_points:
+            course = Course(leader, report, entry, given, inputs_given)
+        epochs = Epochs(leader, watches_batches, course)
         verbose = arguments.get("verbose", "auto")
         relays = any(v.reads_rank or set(v.callbacks) - set(views[0].callbacks) for v in views[1:])
-        with callbacks.Destinations(host.files, given) as destinations, self.driving(epochs):
+        destinations = callbacks.Destinations(host.files, given, resumes=bool(entry.points))
+        with destinations, self.driving(epochs), course or contextlib.nullcontext():
             if not method.endswith("_on_batch"):
                 first = listeners.first(epochs, report, verbose, arguments.get("initial_epoch", 0))
                 last = listeners.last(epochs, destinations, bool(relays), watches_batches)
@@ -192,7 +266,7 @@ class Methods:
         epochs.release_iterators()
         if given or method == "fit":
             leader.touch()
-        leader.finish()
+        leader.surviving(leader.finish)
         sent = result
         if method == "fit":
             reached = 0 if epochs.progress is None else epochs.progress.epoch + 1
@@ -202,9 +276,8 @@ class Methods:
             logs = inputs.numbers(model.get_metrics_result() or {})
             print(" - ".join(f"{name}: {value:.4f}" for name, value in logs.items()))
         stopped = bool(getattr(model, "stop_training", False))
-        leader.order(
-            orders.End(sent, stopped, call.settings(), call.random_state(), state.changes())
-        )
+        end = orders.End(sent, stopped, call.settings(), call.random_state(), state.changes())
+        leader.surviving(lambda: leader.order(end))
         return result
 
     def _follow(

@@ -31,7 +31,7 @@ class Form:
 
 @dataclass(frozen=True)
 class Trace:
-    """Trace a step, and keep it under `key`. The followers answer once they have."""
+    """Trace a step and keep it under `key`, unless that is done. The followers then answer."""
 
     key: str
     form: Form
@@ -85,6 +85,7 @@ class Run:
     in_blocks: bool
     is_trial: bool
     wants_outputs: bool
+    is_replay: bool = False  # of a step that a loss has undone
 
 
 @dataclass(frozen=True)
@@ -93,6 +94,12 @@ class Hook:
 
     name: str
     arguments: tuple[Any, ...]
+    number: int  # After a loss, the leader cannot know who has had its latest order.
+
+
+@dataclass(frozen=True)
+class Admit:
+    """Regroup, to take in the guests that are ready."""
 
 
 @dataclass(frozen=True)
@@ -106,4 +113,4 @@ class End:
     plain_state: Any
 
 
-Order = Union[Trace, Build, WarmUp, Synchronise, Advance, Collect, Run, Hook, End]
+Order = Union[Trace, Build, WarmUp, Synchronise, Advance, Collect, Run, Hook, Admit, End]

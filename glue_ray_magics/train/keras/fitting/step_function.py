@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 import time
 from typing import Any, Callable
@@ -13,6 +14,9 @@ from glue_ray_magics.train.errors import DataError
 from glue_ray_magics.train.keras import inputs, tf_private
 from glue_ray_magics.train.keras.fitting import orders, static_rows
 from glue_ray_magics.train.keras.fitting.leader import Leader, Plan
+from glue_ray_magics.train.keras.fitting.course import Course
+from glue_ray_magics.train.keras.fitting.reading import Reading
+from glue_ray_magics.train.keras.fitting.rows import Batch
 from glue_ray_magics.train.keras.fitting.orders import Kind
 
 _PROGRESS_SECONDS = 0.2
@@ -48,8 +52,11 @@ class StepFunction:
 class Epochs:
     """Turns Keras's calls for a step into the leader's, and keeps the progress of a fit."""
 
-    def __init__(self, leader: Leader, touches_each_step: bool) -> None:
+    def __init__(self, leader: Leader, touches_each_step: bool, course: Course | None) -> None:
+        """A fit that takes resume points has a `course`."""
         self.leader = leader
+        self.course = course
+        self._has_stepped = False
         self._call = leader.call
         self._touches_each_step = touches_each_step
         self._fresh = set(Kind)
@@ -96,7 +103,8 @@ class Epochs:
         declared = None if tf_private.is_keras_3(self._call.keras) else data.element_spec
         for _ in range(tf_private.steps_per_execution(self._call.model)):
             try:
-                outputs.append(self._step(kind, plan, next(source), declared))
+                read = functools.partial(self._read, kind, source, declared)
+                outputs.append(self._step(Reading(kind, plan, source, read, not outputs)))
             except (StopIteration, tf.errors.OutOfRangeError):
                 if not outputs:
                     raise
@@ -105,34 +113,51 @@ class Epochs:
             return outputs[-1]
         return tf.nest.map_structure(lambda *parts: tf.concat(parts, 0), *outputs)
 
-    def _step(self, kind: Kind, plan: Plan, data: Any, declared: Any) -> Any:
-        rows = self._call.rows
-        if kind in rows.feeds:
-            is_first = kind in self._fresh
-            self._fresh.discard(kind)
-            self.leader.order(orders.Advance(kind, is_first))
-            batch = rows.advance(kind, is_first)
-            if batch is None:
-                return self._past_the_end(kind, is_first)
-        else:
+    def _read(self, kind: Kind, source: Any, declared: Any) -> Batch | None:
+        """None if a feed's epoch has ended before Keras's."""
+        rows, data = self._call.rows, next(source)
+        if kind not in rows.feeds:
             batch = rows.batch_of(data)
             static_rows.note_what_is_known(batch, declared)
-        outputs = self._last[kind] = self.leader.step(kind, plan, batch)
+            return batch
+        is_first = kind in self._fresh
+        self._fresh.discard(kind)
+        self.leader.order(orders.Advance(kind, is_first))
+        found = rows.advance(kind, is_first)
+        if found is None:
+            self._past_the_end(kind, is_first)
+        return found
+
+    def _step(self, reading: Reading) -> Any:
+        kind, links = reading.kind, self._call.host.links
+        batch = reading.read() if self.course is None else self.course.take(reading, self.progress)
+        if batch is None:
+            if kind is Kind.TRAIN and reading.is_skipped and self.progress is not None:
+                self._uncounted += 1
+                self.progress.step += 1
+                self._started = time.monotonic()
+            return self._last[kind]
+        read_at, exchanged = time.monotonic(), links.seconds
+        outputs = self._last[kind] = self.leader.step(kind, reading.plan, batch)
         if kind is Kind.TRAIN:
             self._uncounted += 1
             if self._touches_each_step:
                 self.count_steps()
+            if self._has_stepped and self.progress is not None:  # The first is mostly tracing.
+                self.progress.input_seconds += reading.seconds
+                self.progress.exchange_seconds += links.seconds - exchanged
+                self.progress.divided_seconds += time.monotonic() - read_at + reading.seconds
+            self._has_stepped = True
             self._count(batch.rows, outputs)
         return outputs
 
-    def _past_the_end(self, kind: Kind, is_first: bool) -> Any:
+    def _past_the_end(self, kind: Kind, is_first: bool) -> None:
         if is_first:
             again = " A generator can be read only once." if kind in self._last else ""
             raise DataError(f"The data has no rows, so there is nothing to {kind.value} on.{again}")
         if kind is Kind.PREDICT or self._call.rows.feeds[kind].planned_steps is None:
             raise StopIteration
         # The epoch is shorter than Keras was told. At a StopIteration it would end the whole fit.
-        return self._last[kind]
 
     def _count(self, rows: int, outputs: Any) -> None:
         progress, now = self.progress, time.monotonic()
@@ -140,7 +165,8 @@ class Epochs:
             return
         progress.step += 1
         progress.samples += rows
-        progress.seconds = now - self._started
+        progress.seconds += now - self._started
+        self._started = now
         if now - self._shown > _PROGRESS_SECONDS:
             logs = inputs.numbers(outputs) if isinstance(outputs, dict) else {}
             self._call.host.rank.progress = Progress(**{**vars(progress), "logs": logs})
