@@ -75,7 +75,7 @@ class Member:
         return contextlib.nullcontext()
 
     def visit(self, model: Any) -> None:
-        """Called on a guest, in place of a cell: take steps in the fit of `model`, if it is ours."""
+        """Called on a guest in place of a cell: take steps in `model`'s fit, if it is ours."""
 
     def is_usable(self) -> bool:
         """Asked of all ranks after a failure. Unless all say yes in time, the group is replaced."""

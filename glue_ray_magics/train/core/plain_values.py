@@ -1,4 +1,4 @@
-"""Plain values as JSON beside a list of arrays: a copy that can be stored, and that runs no code."""
+"""Plain values as JSON beside a list of arrays: a form that can be stored, and holds no code."""
 
 from __future__ import annotations
 

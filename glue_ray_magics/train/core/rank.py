@@ -172,7 +172,8 @@ class Rank:
 
     def regroup(self, roster: Roster) -> None:
         """Every worker in `roster` must call this before it next talks to the others."""
-        self.roster, self._counters, self.last_sent = roster, {}, []
+        self.roster, self._counters = roster, {}
+        self.last_sent.clear()
         self.gate.begun = 0  # A loss leaves the ranks at different steps, and a guest at none.
 
     def check_group(self) -> None:

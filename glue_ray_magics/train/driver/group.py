@@ -32,6 +32,7 @@ class Group:
     def __init__(self, shape: Shape, places: list[Place], frameworks: Sequence[Framework]) -> None:
         self.shape = shape
         self.places = places
+        self.wanted = len(places)
         self.pids: list[int] = []
         self.lost: set[int] = set()
         self.has_changed = False  # whether it has lost or gained a worker since it started
@@ -145,12 +146,15 @@ class Group:
                 return str(self.death_of(index, error))
         return None
 
-    def describe(self, index: int) -> str:
+    def describe(self, index: int, rank: int | None = None) -> str:
+        """`rank` is the worker's present one, if that may not be its slot."""
         node = self.places[index].node
         process = f"process {self.pids[index]} " if self.pids else ""
-        return f"Rank {index} ({process}on node {node.id[:8]} at {node.host})"
+        return f"Rank {index if rank is None else rank} ({process}on node {node.id[:8]} at {node.host})"
 
-    def death_of(self, index: int, error: Exception | None) -> WorkerDiedError:
+    def death_of(
+        self, index: int, error: Exception | None, rank: int | None = None
+    ) -> WorkerDiedError:
         text = str(error).lower()
         if self.places[index].node not in live_nodes() or "node has died" in text:
             cause = "died with its node."
@@ -160,7 +164,7 @@ class Group:
             cause = "stopped answering; it or its node has died."
         else:
             cause = "died: it crashed, was killed, ran out of memory or lost its node."
-        return WorkerDiedError(f"{self.describe(index)} {cause}")
+        return WorkerDiedError(f"{self.describe(index, rank)} {cause}")
 
     def stop(self) -> None:
         workers, self.workers = self.workers, []

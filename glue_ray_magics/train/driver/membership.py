@@ -77,7 +77,9 @@ class Membership:
         self.unmended.append(death)
         self._regroup_if_all_ask()
 
-    def _verdict(self, slot: int, death: WorkerDiedError, is_member: bool) -> WorkerDiedError | None:
+    def _verdict(
+        self, slot: int, death: WorkerDiedError, is_member: bool
+    ) -> WorkerDiedError | None:
         """The error to end the cell with, unless the others can go on."""
         if not (self._survives and self.members):
             return death

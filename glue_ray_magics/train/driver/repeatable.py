@@ -15,10 +15,11 @@ from typing import Any
 from glue_ray_magics.train.core.names import Usage
 from glue_ray_magics.train.worker.plain_state import functions_within
 
-_COMPUTING = frozenset(
-    "__future__ __main__ builtins collections copy dataclasses functools itertools math operator "
-    "random re string time typing numpy pandas scipy sklearn tensorflow keras tf_keras".split()
-)
+_COMPUTING = {
+    *("__future__", "__main__", "builtins", "collections", "copy", "dataclasses", "functools"),
+    *("itertools", "math", "operator", "random", "re", "string", "time", "typing"),
+    *("numpy", "pandas", "scipy", "sklearn", "tensorflow", "keras", "tf_keras"),
+}
 _ACTS = re.compile(
     r"open\w*|exec|eval|__import__|remote|memmap|tofile|mkdir|makedirs|rename|remove|rmtree|gfile"
     r"|(save|write|dump|export)\w*|\w+_writer|\w+Writer|to_(?!numpy|categorical|list|tensor)\w+"

@@ -1,4 +1,4 @@
-"""The points that a cell's fits can resume from, kept by the session so that they outlive workers."""
+"""The points that a cell's fits can resume from, kept in the session to outlive workers."""
 
 from __future__ import annotations
 
@@ -22,7 +22,9 @@ def snapshot_seconds() -> float:
     except ValueError:
         seconds = 0
     if not seconds > 0:
-        raise SettingError(f"{INTERVAL_VARIABLE} must be a number of seconds above 0, not {text!r}.")
+        raise SettingError(
+            f"{INTERVAL_VARIABLE} must be a number of seconds above 0, not {text!r}."
+        )
     return seconds
 
 

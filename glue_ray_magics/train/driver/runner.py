@@ -16,12 +16,12 @@ from glue_ray_magics.train.core.framework import Framework
 from glue_ray_magics.train.core.messages import Call, Cell, Progress, Recovery, Returns
 from glue_ray_magics.train.core.packing import Packer, remember_source
 from glue_ray_magics.train.driver.fits import Fit
-from glue_ray_magics.train.driver.membership import Restarts, out_of_restarts
-from glue_ray_magics.train.driver.repeatable import is_repeatable
-from glue_ray_magics.train.driver.resume_points import ResumePoints, snapshot_seconds
 from glue_ray_magics.train.driver.group import Group
+from glue_ray_magics.train.driver.membership import Restarts, out_of_restarts
 from glue_ray_magics.train.driver.mirror import Mirror, Shipment
 from glue_ray_magics.train.driver.placement import Shape
+from glue_ray_magics.train.driver.repeatable import is_repeatable
+from glue_ray_magics.train.driver.resume_points import ResumePoints, snapshot_seconds
 from glue_ray_magics.train.driver.screen import Screen
 from glue_ray_magics.train.driver.stalls import stall_timeout
 from glue_ray_magics.train.driver.supervisor import Supervisor

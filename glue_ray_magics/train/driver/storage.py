@@ -50,7 +50,9 @@ def starting_with(prefix: str) -> list[str]:
     """The URLs of the objects whose own begin with this."""
     with _s3(prefix) as (client, bucket, key):
         pages = client.get_paginator("list_objects_v2").paginate(Bucket=bucket, Prefix=key)
-        return [f"{S3}{bucket}/{item['Key']}" for page in pages for item in page.get("Contents", ())]
+        return [
+            f"{S3}{bucket}/{item['Key']}" for page in pages for item in page.get("Contents", ())
+        ]
 
 
 def exists(path: str) -> bool:

@@ -18,7 +18,7 @@ from glue_ray_magics.train.core.framework import Member
 from glue_ray_magics.train.core.messages import Cell, Wait
 from glue_ray_magics.train.data import batches
 from glue_ray_magics.train.data.sources import Convert, Source
-from glue_ray_magics.train.keras import inputs, refusal, required_names, tf_private
+from glue_ray_magics.train.keras import empty_parts, inputs, refusal, required_names, tf_private
 from glue_ray_magics.train.keras.divided import gradients, noise, normalisation
 from glue_ray_magics.train.keras.divided.division import Division
 from glue_ray_magics.train.keras.framework import STRATEGY, KerasFramework
@@ -49,6 +49,7 @@ class KerasMember(Member):
         tf_private.let_mirrored_variables_be_numbers()
         tf.saved_model.save = self._patcher.saver(tf.saved_model.save)
         gradients.install(self._division, self._loops.gradient_factor)
+        empty_parts.install()
         noise.install(self._division)
         normalisation.install_fused(self._division)
         reset = tf.compat.v1.reset_default_graph

@@ -50,7 +50,9 @@ class FitReport:
     def recall(self, history: dict[str, Any]) -> None:
         """Give the panel the epochs that an earlier cell trained: their numbers and their logs."""
         epochs = history["epoch"] or []
-        series = {name: v for name, v in (history["history"] or {}).items() if len(v) == len(epochs)}
+        series = {
+            name: v for name, v in (history["history"] or {}).items() if len(v) == len(epochs)
+        }
         for position, epoch in enumerate(epochs):
             logs = {n: v[position] for n, v in series.items() if isinstance(v[position], float)}
             self._rank.outbox.send(EpochEnded(Progress(epoch, 0, 0, 0.0, logs), None))

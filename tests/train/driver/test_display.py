@@ -115,3 +115,21 @@ def test_a_bad_timeout_is_refused(monkeypatch, text):
     monkeypatch.setenv(stalls.TIMEOUT_VARIABLE, text)
     with pytest.raises(SettingError, match=text):
         stalls.stall_timeout()
+
+
+@pytest.mark.parametrize(
+    ("seconds", "shares", "advice"),
+    [
+        ((1, 1, 10), "input 10%, compute 80%, exchange 10%", None),
+        ((7, 1, 10), "input 70%, compute 20%, exchange 10%", "Input takes most"),
+        ((0, 6, 10), "input 0%, compute 40%, exchange 60%", "a larger batch_size"),
+        ((0, 0.6, 1), "input 0%, compute 40%, exchange 60%", None),
+    ],
+)
+def test_the_panel_divides_the_time_and_advises_only_where_that_would_pay(seconds, shares, advice):
+    panel = panel_with([])
+    panel.epochs = [Progress(0, 20, 2000, 4.0, {}, *seconds)]
+    panel.current = Progress(0, 19, 1900, 4.0, {}, 1, 0, 1)  # The epoch's end has overtaken it.
+    line, *more = panel.text().splitlines()[3:]
+    assert line == f"Time: {shares}"
+    assert [advice in each for each in more] == [True] * bool(advice)

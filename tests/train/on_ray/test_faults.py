@@ -14,7 +14,7 @@ from tests.support.notebook import wait_until
 from tests.train.on_ray.conftest import add_node
 
 # Runs FAULT on one rank in the middle of the third epoch, having saved each epoch's weights.
-FIT = """%%distributed
+FIT = """%%distributed --max-restarts 0
 stream = (n for n in range(3))
 class Trouble(keras.callbacks.Callback):
     def on_epoch_end(self, epoch, logs):

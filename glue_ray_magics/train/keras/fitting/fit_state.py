@@ -89,7 +89,7 @@ class FitState:
             groups[name] = [v for v in _tf_variables(group) if id(v) not in seen]
         return groups
 
-    def _held_by_callbacks(self) -> dict[Place, list[Any]]:
+    def _held_by_callbacks(self) -> dict[Place, Any]:
         found = {
             place: value if isinstance(value, (list, tuple)) else [value]
             for place, value in self._callbacks.values().items()

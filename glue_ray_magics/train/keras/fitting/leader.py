@@ -13,12 +13,12 @@ import tensorflow as tf
 
 from glue_ray_magics.train.core.messages import PanelNote
 from glue_ray_magics.train.core.rank import GroupChangedError
-from glue_ray_magics.train.keras.fitting.journal import Journal
 from glue_ray_magics.train.data import batches, feed
 from glue_ray_magics.train.keras import inputs
 from glue_ray_magics.train.keras.fitting import causes, orders, rows
 from glue_ray_magics.train.keras.fitting.call import SharedCall
 from glue_ray_magics.train.keras.fitting.check import Check, trial_counts
+from glue_ray_magics.train.keras.fitting.journal import Journal
 from glue_ray_magics.train.keras.fitting.orders import Form, Kind
 from glue_ray_magics.train.keras.fitting.rows import Batch
 from glue_ray_magics.train.keras.fitting.step import Step, nested, run_whole, steps_of
@@ -284,12 +284,22 @@ class Leader:
         data = nested(batch.nesting, arrays)
         outputs = plan.whole(data)
         if not self._is_built:
-            self.surviving(lambda: self._synchronise(None) or self.order(orders.Build(kind, data)))
+            self.surviving(lambda: self._have_followers_build(kind, data))
         self._is_built = True
         return outputs
 
+    def _have_followers_build(self, kind: Kind, data: Any) -> None:
+        if not self._synchronise(None):
+            self.order(orders.Build(kind, data))
+
     def _together(
-        self, kind: Kind, traced: Traced, batch: Batch, counts: list[int], is_trial: bool = False, is_replay: bool = False
+        self,
+        kind: Kind,
+        traced: Traced,
+        batch: Batch,
+        counts: list[int],
+        is_trial: bool = False,
+        is_replay: bool = False,
     ) -> Any:
         own = self.call.rows.part
         parts: list[Any] = [None] * self._size

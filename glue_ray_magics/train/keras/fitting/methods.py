@@ -16,17 +16,16 @@ import tensorflow as tf
 
 from glue_ray_magics.train.core import names
 from glue_ray_magics.train.core.links import PeerFailedError
-from glue_ray_magics.train.core.messages import Resumed, Standing
+from glue_ray_magics.train.core.messages import Standing
 from glue_ray_magics.train.core.rank import GroupChangedError
-from glue_ray_magics.train.errors import TrainingError, WorkerDiedError
-from glue_ray_magics.train.keras.fitting.course import Course
-from glue_ray_magics.train.keras.fitting.entry import Entry
 from glue_ray_magics.train.data import batches
 from glue_ray_magics.train.keras import callbacks, inputs
 from glue_ray_magics.train.keras.divided.division import Division
 from glue_ray_magics.train.keras.divided.losses import is_from_keras
 from glue_ray_magics.train.keras.fitting import follower, listeners, orders
 from glue_ray_magics.train.keras.fitting.call import SharedCall, random_state
+from glue_ray_magics.train.keras.fitting.course import Course
+from glue_ray_magics.train.keras.fitting.entry import Entry
 from glue_ray_magics.train.keras.fitting.leader import Leader, forget_unused_steps
 from glue_ray_magics.train.keras.fitting.orders import Kind
 from glue_ray_magics.train.keras.fitting.rows import Rows

@@ -8,7 +8,6 @@ the point's then replace.
 from __future__ import annotations
 
 import pickle
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -132,7 +131,9 @@ class Resumption:
         if not self._has_nothing_left:
             raise self._other_data()
         self._restore_input()
-        self._restore(f"at its end, after epoch {self._point.epoch + 1}, with nothing left to train")
+        self._restore(
+            f"at its end, after epoch {self._point.epoch + 1}, with nothing left to train"
+        )
         return False
 
     def take(
@@ -237,7 +238,9 @@ class Resumption:
         self._leader.touch()
         if self._entry.folder:
             self._report.recall(content_of(point, "history"))
-        self._leave(f"The fit resumes {where}{self._source and f', by the snapshot{self._source}'}.")
+        self._leave(
+            f"The fit resumes {where}{self._source and f', by the snapshot{self._source}'}."
+        )
 
     def _leave(self, text: str) -> None:
         self.unmute()
@@ -247,9 +250,9 @@ class Resumption:
     def _other_data(self) -> CheckpointError:
         point = self._point
         return CheckpointError(
-            f"The snapshot{self._source} is from step {point.steps + 1} of epoch {point.epoch + 1}, "
-            "which this fit's data does not reach. It was left as it is. Use the same data and "
-            "batch size, or give --checkpoint another path."
+            f"The snapshot{self._source} is from step {point.steps + 1} of epoch "
+            f"{point.epoch + 1}, which this fit's data does not reach. It was left as it is. Use "
+            "the same data and batch size, or give --checkpoint another path."
         )
 
 

@@ -13,11 +13,11 @@ from glue_ray_magics.train.core.messages import Progress
 from glue_ray_magics.train.errors import DataError
 from glue_ray_magics.train.keras import inputs, tf_private
 from glue_ray_magics.train.keras.fitting import orders, static_rows
-from glue_ray_magics.train.keras.fitting.leader import Leader, Plan
 from glue_ray_magics.train.keras.fitting.course import Course
+from glue_ray_magics.train.keras.fitting.leader import Leader, Plan
+from glue_ray_magics.train.keras.fitting.orders import Kind
 from glue_ray_magics.train.keras.fitting.reading import Reading
 from glue_ray_magics.train.keras.fitting.rows import Batch
-from glue_ray_magics.train.keras.fitting.orders import Kind
 
 _PROGRESS_SECONDS = 0.2
 
@@ -98,7 +98,7 @@ class Epochs:
             if self._iterators.get(kind, data) is not data and not isinstance(data, list):
                 self.release_iterators()
             self._iterators[kind] = data
-        source, outputs = iter(data) if isinstance(data, list) else data, []
+        source, outputs = iter(data) if isinstance(data, list) else data, list[Any]()
         # Keras 2 traces for what its iterator declares, and Keras 3 for each batch as it comes.
         declared = None if tf_private.is_keras_3(self._call.keras) else data.element_spec
         for _ in range(tf_private.steps_per_execution(self._call.model)):
