@@ -15,10 +15,11 @@ from glue_ray_magics.train.keras import tf_private
 
 
 def install() -> None:
-    tf.raw_ops.CudnnRNNV3 = with_a_row_at_least(tf.raw_ops.CudnnRNNV3)
+    for module in (tf.raw_ops, tf.compat.v2.raw_ops):  # as Keras 3 and Keras 2 reach it
+        module.CudnnRNNV3 = _with_a_row_at_least(module.CudnnRNNV3)
 
 
-def with_a_row_at_least(stock: Callable[..., Any]) -> Callable[..., Any]:
+def _with_a_row_at_least(stock: Callable[..., Any]) -> Callable[..., Any]:
     @tf_private.as_written
     @functools.wraps(stock)
     def run(**given: Any) -> Any:
