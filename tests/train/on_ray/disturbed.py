@@ -3,7 +3,7 @@
 import os
 import textwrap
 
-from tests.train.on_ray.comparing import START, assert_close, results
+from tests.train.on_ray.comparing import NOT_NOTICES, START, assert_close, results
 
 INPUTS = {
     "arrays": "data = dict(x=x, y=y, batch_size=8, validation_split=0.25)",
@@ -78,6 +78,11 @@ def cell(kind="arrays", trouble="pass", hook="on_train_batch_end", epochs=5, ver
 
 def arm():
     open("armed", "w").close()
+
+
+def notices(outcome):
+    lines = [line for line in outcome.err.splitlines() if not NOT_NOTICES.search(line)]
+    return [line for line in lines if "stays on the workers" not in line]
 
 
 def undisturbed(shell, source, options=None):

@@ -32,6 +32,10 @@ def stop_and_resume(shell, source, options="--checkpoint run"):
     return shell.run(f"%%distributed {options}\n{source}")
 
 
+def is_keras_2(shell):
+    return not shell.run("keras.Model.__module__").value.startswith("keras")
+
+
 def kinds():
     for kind in disturbed.INPUTS:
         marks = {"arrays": (), "pipeline": pytest.mark.full}.get(kind, pytest.mark.soak)
@@ -44,9 +48,14 @@ def test_a_fit_resumes_from_the_step_of_its_snapshot(either_keras, kind, monkeyp
     wanted = disturbed.undisturbed(shell, source, "" if kind == "shard" else None)
     monkeypatch.setenv(INTERVAL_VARIABLE, "0.000001")
     outcome = stop_and_resume(shell, source)
-    where = "epoch 3, step 4" if kind in ("arrays", "repeated", "generator") else "epoch 2, step 8"
-    notice = f"The fit resumes from {where}, by the snapshot in {Path('run').absolute()}."
-    assert notice in outcome.err.splitlines()
+    step = 4 if kind in ("arrays", "repeated", "generator") else 8
+    # Keras 2 counts an iteration for the step that finds the end of the data.
+    step -= kind == "unknown_length" and is_keras_2(shell)
+    where = f"epoch {3 if step == 4 else 2}, step {step}"
+    folder = Path("run").absolute()
+    assert disturbed.notices(outcome) == [
+        f"The fit resumes from {where}, by the snapshot in {folder}."
+    ]
     disturbed.assert_as_undisturbed(shell, wanted)
 
 
@@ -122,7 +131,7 @@ def test_a_place_that_cannot_hold_snapshots_is_refused_before_the_cell_runs(shel
 @pytest.mark.full
 def test_the_first_format_of_a_snapshot_resumes(either_keras):
     shell = either_keras
-    major = shell.run("keras.Model.__module__").value.startswith("keras") + 2
+    major = 2 if is_keras_2(shell) else 3
     shutil.copytree(Path(__file__).with_name("snapshots") / f"keras{major}", "run")
     source = disturbed.cell()
     wanted = disturbed.undisturbed(shell, source)

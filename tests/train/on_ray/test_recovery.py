@@ -13,17 +13,12 @@ from glue_ray_magics.train.driver import stalls
 from glue_ray_magics.train.errors import WorkerDiedError
 from tests.support.notebook import wait_until
 from tests.train.on_ray import disturbed
-from tests.train.on_ray.comparing import NOT_NOTICES
 from tests.train.on_ray.conftest import add_node
 
 
 def killing(pids, step=16, how=signal.SIGKILL):
     disturbed.arm()
     return disturbed.ONCE.format(step=step, fault=f"[os.kill(p, {int(how)}) for p in {pids}]")
-
-
-def notices(outcome):
-    return [line for line in outcome.err.splitlines() if not NOT_NOTICES.search(line)]
 
 
 def once_logged(epochs, action):
@@ -56,7 +51,7 @@ def test_a_fit_outlives_a_worker(shell, victim, kind):
     source = disturbed.cell(kind, killing([pid]))
     outcome = shell.run(f"%%distributed\nopen('began', 'a').write('x')\n{source}\nworld_size")
     disturbed.assert_as_undisturbed(shell, wanted)
-    (notice,) = notices(outcome)
+    (notice,) = disturbed.notices(outcome)
     assert notice.startswith(f"Rank {victim} (process {pid} on node")
     assert "goes on with 1 worker (restart 1 of 3)" in notice
     assert os.path.getsize("began") == 2
@@ -74,7 +69,7 @@ def test_a_replacement_takes_steps_from_an_epochs_start(either_keras):
     outcome = shell.run(f"%%distributed\n{source.replace('2 * (w', '0.05 + 2 * (w')}")
     killer.join()
     disturbed.assert_as_undisturbed(shell, wanted)
-    assert len(notices(outcome)) == 1
+    assert len(disturbed.notices(outcome)) == 1
     assert (shell["sizes"][0], min(shell["sizes"]), shell["sizes"][-1]) == (2, 1, 2)
 
 

@@ -20,10 +20,6 @@ from glue_ray_magics.train.keras.fitting.rows import Batch
 from glue_ray_magics.train.worker import invitation
 from glue_ray_magics.train.worker.fit_report import FitReport
 
-# Points that take longer than this are spaced so that they take 2% of the time at most.
-_CHEAP_SECONDS = 0.05
-_SPACING = 50
-
 
 class Course:
     """The listeners tell it where the fit is, and `Epochs` takes each batch through it.
@@ -54,11 +50,11 @@ class Course:
         self._taken: collections.Counter[Kind] = collections.Counter()
         # After how many batches each pass met its input's end, by kind and epoch.
         self._ends: dict[tuple[str, int], int] = {}
-        self._opening: dict[str, Any] | None = None  # None if this epoch gets no points
+        self._opening: dict[str, Any] | None = None  # None in an epoch that is skipped
         self._opening_arrays: list[Any] = []
         self._attempt = self._digest = ""
         self._has_point = self._is_owed = False
-        self._last_at = self._cost = 0.0
+        self._last_at = 0.0
         self.takes_guests = self._rank.recovery.survives and not self._call.rows.feeds
 
     def __enter__(self) -> Course:
@@ -88,10 +84,7 @@ class Course:
         if Guests.READY in self._rank.guests and self.takes_guests and not self.is_skipping:
             self._rank.guests.discard(Guests.READY)
             self._leader.admit_guests()
-        began = time.monotonic()
-        if self._cost < _CHEAP_SECONDS or began - self._last_at > _SPACING * self._cost:
-            self._open_epoch()
-            self._cost = time.monotonic() - began
+        self._open_epoch()
 
     def _open_epoch(self) -> None:
         """Input is read ahead, so its state is known only as an epoch begins."""
@@ -135,18 +128,13 @@ class Course:
         return batch
 
     def _keep_if_due(self, reading: Reading, batch: Batch, progress: Progress | None) -> None:
-        began, interval = time.monotonic(), self._rank.recovery.seconds
-        spacing = 0 if self._cost < _CHEAP_SECONDS else _SPACING * self._cost
-        if not (self._is_owed or began - self._last_at > max(interval, spacing)):
+        if not (self._is_owed or time.monotonic() - self._last_at > self._rank.recovery.seconds):
             return
         leader, plan = self._leader, reading.plan
         is_traced = leader.surviving(lambda: leader.prepare(Kind.TRAIN, plan, batch)) is not None
         if is_traced or plan.whole is not None:  # Else only its first step makes the variables.
-            began = time.monotonic()
             self._keep(progress, has_ended=False)
-            self._last_at = time.monotonic()
-            self._cost = (self._cost if self._is_owed else 0) + self._last_at - began
-            self._is_owed = False
+            self._last_at, self._is_owed = time.monotonic(), False
 
     def _keep(self, progress: Progress | None, has_ended: bool) -> None:
         arrays = list(self._opening_arrays)

@@ -62,6 +62,8 @@ def _obey(call: SharedCall, hooks: Any, order: orders.Order) -> None:
         call.synchronise(order.key)
     elif isinstance(order, orders.Trace):
         if order.key not in steps_of(call.model):
+            if order.sample is not None and not call.model.built:
+                call.model(order.sample, training=False)
             call.take_settings(order.settings)
             call.take_random_state(order.random_state)
             call.trace(order.key, order.form)

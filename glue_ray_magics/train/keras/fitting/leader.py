@@ -240,7 +240,8 @@ class Leader:
         form = next(filter(None, widened), first)
         call, traced = self.call, self._unconfirmed
         if traced is None:
-            order = orders.Trace(uuid.uuid4().hex, form, call.settings(), call.random_state())
+            state = call.settings(), call.random_state(), self._sample(form, batch)
+            order = orders.Trace(uuid.uuid4().hex, form, *state)
             self.order(order)
             # Kept through a loss, since tracing again would draw other seeds than one process.
             traced = self._unconfirmed = Traced(order, call.trace(order.key, form))
@@ -256,6 +257,15 @@ class Leader:
         self._known.add(traced.key)
         plan.traced.append(traced)
         return traced
+
+    def _sample(self, form: Form, batch: Batch) -> Any:
+        """Keras 2 builds a model on a generator's first batch, and declares no lengths for it."""
+        is_open = any(None in layout.shape for layout in form.layouts)
+        if not (is_open and self.call.model.built and batch.arrays):
+            return None
+        arrays = self.call.rows.values(batch.arrays)
+        data = nested(form.nesting, list(map(inputs.as_tensor, arrays, map(inputs.spec_of, form.layouts))))
+        return data[0] if isinstance(data, tuple) else data
 
     def _collect(self, batch: Batch) -> bool:
         """Get the whole batch. It fails only if the ranks' own rows have different shapes."""

@@ -37,6 +37,7 @@ class Trace:
     form: Form
     settings: list[dict[str, Any]]  # each layer's, which a callback may have changed
     random_state: Any  # for layers that the trace builds
+    sample: Any = None  # inputs to build the model with, where the form leaves a length open
 
 
 @dataclass(frozen=True)
