@@ -24,15 +24,13 @@ _BATCH_HOOKS = [
 class Destinations:
     """While this is open, on rank 0, what the callbacks write goes to the session's disk."""
 
-    def __init__(self, files: SessionFiles, given: list[Any], resumes: bool = False) -> None:
-        """A fit that `resumes` adds to the log of its earlier epochs."""
+    def __init__(self, files: SessionFiles, given: list[Any]) -> None:
         self._files = files
         self._stages: list[Stage] = []
+        self._tables: list[tuple[Any, Stage]] = []  # each CSVLogger's
         self._replaced: list[tuple[Any, str, Any]] = []
         for callback in given:
             kinds = ancestry(callback)
-            if resumes and "CSVLogger" in kinds:
-                self._replace(callback, "append", True)
             for kind in kinds & _DESTINATIONS.keys():
                 self._redirect(callback, _DESTINATIONS[kind])
             if "BackupAndRestore" in kinds:
@@ -51,6 +49,21 @@ class Destinations:
             if getattr(callback, "append", False):
                 self._stages[-1].fetch()
             self._replace(callback, attribute, self._stages[-1].path)
+            if "CSVLogger" in ancestry(callback):
+                self._tables.append((callback, self._stages[-1]))
+
+    def table_sizes(self) -> list[int]:
+        paths = [stage.path for _, stage in self._tables]
+        return [os.path.getsize(path) if os.path.exists(path) else 0 for path in paths]
+
+    def resume_tables(self, sizes: list[int] | None) -> None:
+        """Have each CSVLogger add to its file, which is cut back to the snapshot's rows."""
+        for position, (callback, stage) in enumerate(self._tables):
+            callback.writer = None  # It may hold the file of a fit that was cut short.
+            is_its_own = not callback.append and stage.fetch()
+            if is_its_own and sizes is not None and position < len(sizes):
+                os.truncate(stage.path, min(sizes[position], os.path.getsize(stage.path)))
+            self._replace(callback, "append", True)
 
     def publish(self) -> None:
         for stage in self._stages:

@@ -10,7 +10,8 @@ from typing import Any
 from glue_ray_magics.train.core import plain_values
 from glue_ray_magics.train.core.messages import Guests, Invitation, Progress, ResumePoint
 from glue_ray_magics.train.keras.fitting.call import random_state
-from glue_ray_magics.train.keras.fitting.entry import Entry
+from glue_ray_magics.train.keras.fitting.entry import Entry, content_of
+from glue_ray_magics.train.keras.callbacks import Destinations
 from glue_ray_magics.train.keras.fitting.fit_state import FitState, encode_changes
 from glue_ray_magics.train.keras.fitting.leader import Leader
 from glue_ray_magics.train.keras.fitting.orders import Kind
@@ -32,6 +33,7 @@ class Course:
         leader: Leader,
         report: FitReport,
         entry: Entry,
+        destinations: Destinations,
         given: list[Any],
         arguments: dict[str, Any],
     ) -> None:
@@ -44,7 +46,11 @@ class Course:
         self._input, callbacks = entry.states
         self._state = FitState(leader.call, callbacks)
         self._resumption = None
+        self._destinations = destinations
         if entry.points:
+            point = entry.points[-1]
+            # After a fit's end, a later one may have written the same file.
+            destinations.resume_tables(None if point.has_ended else content_of(point, "tables"))
             self._resumption = Resumption(leader, report, entry, self._state, given, arguments)
         self._epoch = 0
         self._taken: collections.Counter[Kind] = collections.Counter()
@@ -143,6 +149,7 @@ class Course:
             "random": random_state(),
             "ends": self._ends,
             "digest": self._digest,
+            "tables": self._destinations.table_sizes(),
             "progress": None if progress is None else (progress.samples, progress.seconds),
         }
         tree = {name: plain_values.encode(part, arrays) for name, part in position.items()}

@@ -249,12 +249,12 @@ class Methods:
         leader = Leader(call, known, checks=cell is None or cell.checks)
         watches_batches = any(view.watches_batches for view in views)
         report, course = FitReport(host, model), None
+        destinations = callbacks.Destinations(host.files, given)
         if method == "fit" and host.rank.recovery.takes_points:
-            course = Course(leader, report, entry, given, inputs_given)
+            course = Course(leader, report, entry, destinations, given, inputs_given)
         epochs = Epochs(leader, watches_batches, course)
         verbose = arguments.get("verbose", "auto")
         relays = any(v.reads_rank or set(v.callbacks) - set(views[0].callbacks) for v in views[1:])
-        destinations = callbacks.Destinations(host.files, given, resumes=bool(entry.points))
         with destinations, self.driving(epochs), course or contextlib.nullcontext():
             if not method.endswith("_on_batch"):
                 first = listeners.first(epochs, report, verbose, arguments.get("initial_epoch", 0))
