@@ -82,6 +82,8 @@ class Membership:
     ) -> WorkerDiedError | None:
         """The error to end the cell with, unless the others can go on."""
         if not (self._survives and self.members):
+            # The runner counts this loss, if it runs the cell again.
+            self._restarts.used -= self._survives and bool(self.unmended)
             return death
         if not self.unmended and self._restarts.used >= self._restarts.most:
             return out_of_restarts(death, self._restarts)
@@ -95,13 +97,15 @@ class Membership:
         else:
             is_in_call = bool(standings & {m.Standing.NEEDS_NONE, m.Standing.NEEDS_LEADER})
             can_go_on = is_in_call or not is_member or (self._trains and not self._reads_rank)
-        if not can_go_on:
+        # With no answer, the others may have been lost too. Their polls will tell.
+        if standings and not can_go_on:
             return death
         self._restarts.used += not self.unmended
         return None
 
     def _tell_of_loss(self, slot: int) -> set[m.Standing]:
         calls = [self._group.call(other, m.Call.LOSE, slot) for other in self.ranks]
+        del calls[len(self.members) :]
         standings = set()
         for call in ray.wait(calls, num_returns=len(calls), timeout=_ANSWER_SECONDS)[0]:
             with contextlib.suppress(ray.exceptions.RayError):  # Its poll tells of its death.

@@ -32,6 +32,7 @@ from glue_ray_magics.train.frameworks import FRAMEWORKS
 _numbers = itertools.count(1)
 # How long a rank that does not stop gets to hand over its names before it is ended.
 _SALVAGE_SECONDS = 15
+_NO_FIT = "--checkpoint takes snapshots only in a fit that the workers share, and none was seen."
 
 
 @dataclass
@@ -123,6 +124,9 @@ class Runner:
                 "--checkpoint cannot resume a cell that uses a strategy. Remove the strategy's "
                 "code, which the cell does not need, or save with ModelCheckpoint."
             )
+        mentions_fit = "fit" in shipment.usage.words
+        if is_stored and not mentions_fit:
+            self._screen.notice(_NO_FIT)
         recovery = Recovery(
             survives=is_plain and request.restarts.most > 0,
             is_stored=is_stored,
@@ -164,6 +168,8 @@ class Runner:
             self._mirror.sent(shipment)
             supervisor.run()
             supervisor.close("done")
+            if is_stored and mentions_fit and not supervisor.fits:
+                self._screen.notice(_NO_FIT)
             return self._bring_back(group, supervisor)[0]
         except BaseException as error:
             if isinstance(error, WorkerDiedError) and self._can_repeat(request, cell, supervisor):

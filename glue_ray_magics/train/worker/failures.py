@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from glue_ray_magics.train.core.links import PeerFailedError
+from glue_ray_magics.train.core.rank import GroupChangedError
 from glue_ray_magics.train.errors import TrainingError
 from glue_ray_magics.train.worker.host import Host
 
@@ -26,6 +27,8 @@ class _Account:
 
 def is_echo(error: BaseException) -> bool:
     """Whether an error is, or is a copy of, another rank's."""
+    if isinstance(error, GroupChangedError):
+        return True
     # A framework may have wrapped it, keeping only its text.
     return hasattr(error, _ECHO) or PeerFailedError.__name__ in "".join(
         traceback.format_exception_only(type(error), error)

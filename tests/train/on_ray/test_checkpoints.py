@@ -159,3 +159,7 @@ def test_models_are_saved_to_and_loaded_from_s3(either_keras, monkeypatch):
     np.testing.assert_array_equal(loaded, trained)
     assert "s3://absent/model.keras" in str(error)
     assert "NoSuchBucket" in str(error)
+
+
+def test_a_cell_with_no_fit_is_told_that_nothing_is_kept(shell):
+    assert "none was seen" in shell.run("%%distributed --checkpoint run\npass").err

@@ -9,9 +9,9 @@ from typing import Any
 
 from glue_ray_magics.train.core import plain_values
 from glue_ray_magics.train.core.messages import Guests, Invitation, Progress, ResumePoint
+from glue_ray_magics.train.keras.callbacks import Destinations
 from glue_ray_magics.train.keras.fitting.call import random_state
 from glue_ray_magics.train.keras.fitting.entry import Entry, content_of
-from glue_ray_magics.train.keras.callbacks import Destinations
 from glue_ray_magics.train.keras.fitting.fit_state import FitState, encode_changes
 from glue_ray_magics.train.keras.fitting.leader import Leader
 from glue_ray_magics.train.keras.fitting.orders import Kind

@@ -24,7 +24,7 @@ class Entry:
         self._host = host
         self._method = method
         self._is_again = False
-        self._has_stepped = False
+        self._has_stepped = self._has_own_rows = False
         self._call: SharedCall | None = None
         host.rank.calls += 1
         host.rank.fits += method == "fit"
@@ -38,10 +38,11 @@ class Entry:
     def begin(self, call: SharedCall, has_own_rows: bool) -> None:
         """Called once all ranks have entered, and before the input is opened."""
         rank, self._call = self._host.rank, call
-        if has_own_rows and rank.lost and self._is_again:
+        self._has_own_rows |= has_own_rows
+        is_half_done = self._method == "train_on_batch" and self._has_stepped
+        if self._is_again and (self._has_own_rows or is_half_done):
             raise WorkerDiedError(
-                f"A worker was lost, and {self._method} needs the rows that it had of its own. "
-                "Run the cell again."
+                f"A worker was lost, and {self._method} cannot go on without it. Run the cell again."
             )
         if has_own_rows:
             rank.standing = Standing.NEEDS_ALL

@@ -18,13 +18,15 @@ from glue_ray_magics.train.worker.plain_state import Place, PlainState
 
 # A model fits a snapshot only if these match. The rest are restored as far as they do.
 _REQUIRED = ("weights", "optimizers")
+# A callback's attributes that come from Keras, or from `Destinations`.
+_SET_FOR_EACH_FIT = ("params", "filepath")
 
 
 def encode_changes(state: PlainState, arrays: list[Any]) -> tuple[Any, list[str]]:
     """The values that have changed, copied; and the names of those that have no stored form."""
     encoded, left_out = [], []
     for place, value in state.changes().items():
-        if place[1] == "params":  # A callback's, which Keras sets for each fit.
+        if len(place[0]) == 1 and place[1] in _SET_FOR_EACH_FIT:
             continue
         first = len(arrays)
         try:

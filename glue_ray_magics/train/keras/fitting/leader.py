@@ -264,7 +264,9 @@ class Leader:
         if not (is_open and self.call.model.built and batch.arrays):
             return None
         arrays = self.call.rows.values(batch.arrays)
-        data = nested(form.nesting, list(map(inputs.as_tensor, arrays, map(inputs.spec_of, form.layouts))))
+        data = nested(
+            form.nesting, list(map(inputs.as_tensor, arrays, map(inputs.spec_of, form.layouts)))
+        )
         return data[0] if isinstance(data, tuple) else data
 
     def _collect(self, batch: Batch) -> bool:
