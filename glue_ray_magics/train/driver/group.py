@@ -150,7 +150,8 @@ class Group:
         """`rank` is the worker's present one, if that may not be its slot."""
         node = self.places[index].node
         process = f"process {self.pids[index]} " if self.pids else ""
-        return f"Rank {index if rank is None else rank} ({process}on node {node.id[:8]} at {node.host})"
+        shown = index if rank is None else rank
+        return f"Rank {shown} ({process}on node {node.id[:8]} at {node.host})"
 
     def death_of(
         self, index: int, error: Exception | None, rank: int | None = None

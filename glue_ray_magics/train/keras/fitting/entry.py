@@ -42,7 +42,8 @@ class Entry:
         is_half_done = self._method == "train_on_batch" and self._has_stepped
         if self._is_again and (self._has_own_rows or is_half_done):
             raise WorkerDiedError(
-                f"A worker was lost, and {self._method} cannot go on without it. Run the cell again."
+                f"A worker was lost, and {self._method} cannot go on without it. "
+                "Run the cell again."
             )
         if has_own_rows:
             rank.standing = Standing.NEEDS_ALL
