@@ -48,10 +48,11 @@ FIT = """
 L = keras.layers
 model = keras.Sequential([L.Dense(8, "tanh"), L.BatchNormalization(), L.Dropout(0.2), L.Dense(1)])
 model.compile(keras.optimizers.Adam(0.05), "mse", metrics=["mae"])
-extra = {{"losses": []}}
+extra, model.epochs_seen = {{"losses": []}}, 0
 class Notes(keras.callbacks.Callback):
     def on_epoch_end(self, epoch, logs):
         extra["losses"].append(logs["loss"])
+        self.model.epochs_seen += 1
 class Trouble(keras.callbacks.Callback):
     def {hook}(self, number, logs):
         {trouble}
@@ -63,6 +64,7 @@ callbacks = [
     keras.callbacks.CSVLogger("log.csv"),
 ]
 history = model.fit(**data, epochs={epochs}, callbacks=callbacks, verbose={verbose})
+extra["epochs"] = model.epochs_seen
 """
 # `armed` is a file, so that the fault happens once, whichever worker gets there.
 ONCE = (

@@ -43,8 +43,16 @@ class FitState:
     def __init__(self, call: SharedCall, callbacks: PlainState) -> None:
         self._call = call
         self._callbacks = callbacks
-        self._first_settings = call.settings()
+        self._first_settings: dict[int, dict[str, Any]] = {}  # by layer, since building adds some
+        self._changed_settings()
         self.plans: dict[Kind, Plan] = {}  # of the steps that the fit has run
+
+    def _changed_settings(self) -> list[dict[str, Any]]:
+        changed = []
+        for layer, now in zip(keras_private.layers_within(self._call.model), self._call.settings()):
+            first = self._first_settings.setdefault(id(layer), now)
+            changed.append({name: v for name, v in now.items() if first.get(name) != v})
+        return changed
 
     def describe(self) -> dict[str, list[str]]:
         """What tells one model from another. Names do not, since Keras numbers them."""
@@ -80,15 +88,17 @@ class FitState:
             "rates": [getattr(each, "learning_rate", None) for each in self._optimizers()],
         }
         groups = {name: _tf_variables(group) for name, group in groups.items()}
-        seen = {id(variable) for name in _REQUIRED for variable in groups[name]}
+        seen = {id(variable) for group in groups.values() for variable in group}
         others = {
-            "layers": list(model.variables) if model.built else [],  # such as dropout's seeds
             "metrics": [variable for metric in model.metrics for variable in metric.variables],
-            **{k.value: p.traced[-1].step.variables for k, p in self.plans.items() if p.traced},
+            "layers": list(model.variables) if model.built else [],  # such as dropout's seeds
             **{repr(place): held for place, held in self._held_by_callbacks().items()},
+            **{k.value: p.traced[-1].step.variables for k, p in self.plans.items() if p.traced},
         }
+        # A step's come last, since their order is only that of its trace.
         for name, group in others.items():
             groups[name] = [v for v in _tf_variables(group) if id(v) not in seen]
+            seen.update(map(id, groups[name]))
         return groups
 
     def _held_by_callbacks(self) -> dict[Place, Any]:
@@ -100,16 +110,12 @@ class FitState:
 
     def read(self, arrays: list[Any]) -> dict[str, Any]:
         """Each part as JSON, whose arrays are added to `arrays`."""
-        model, settings = self._call.model, self._call.settings()
-        is_alike = len(settings) == len(self._first_settings)
+        model = self._call.model
         history = getattr(model, "history", None)
         callbacks, left_out = encode_changes(self._callbacks, arrays)
         parts = {
             "model": self.describe(),
-            "settings": [
-                {name: value for name, value in now.items() if first.get(name) != value}
-                for now, first in zip(settings, self._first_settings if is_alike else ())
-            ],
+            "settings": self._changed_settings(),
             "variables": {
                 name: [variable.numpy() for variable in group]
                 for name, group in self._variables().items()
@@ -141,11 +147,10 @@ class FitState:
         self._callbacks.overwrite(part("callbacks"))
         vars(model.history).update({k: v for k, v in part("history").items() if v is not None})
         model.stop_training = part("is_stopping")
-        train = Kind.TRAIN.value
-        if train in groups:
-            return _fit(groups[train], saved.get(train))
         # Keras 3 keeps its layers' random state in variables, and Keras 2 inside the trace.
-        return keras_private.keras_version_of(type(model)) == 3
+        has_all = Kind.TRAIN.value in groups or keras_private.keras_version_of(type(model)) == 3
+        wanted = [name for name in ("metrics", "layers", Kind.TRAIN.value) if groups.get(name)]
+        return has_all and all(_fit(groups[name], saved.get(name)) for name in wanted)
 
 
 def _variables_of(optimizer: Any) -> list[Any]:

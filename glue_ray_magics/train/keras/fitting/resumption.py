@@ -227,7 +227,9 @@ class Resumption:
         point = self._point
         self.unmute()
         if not self._state.write(point.tree, point.arrays, self._source):
-            self._caveats.append("Its step may draw other random numbers than it would have.")
+            self._caveats.append(
+                "Its random numbers, and this epoch's metrics, may be others than they would have been."
+            )
         if left_out := content_of(point, "left_out"):
             self._caveats.append(f"Callbacks' values were not kept: {', '.join(left_out)}.")
         wanted = content_of(point, "random")
