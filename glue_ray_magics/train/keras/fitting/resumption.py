@@ -228,7 +228,7 @@ class Resumption:
         self.unmute()
         if not self._state.write(point.tree, point.arrays, self._source):
             self._caveats.append(
-                "Its random numbers, and this epoch's metrics, may be others than they would have been."
+                "Its random numbers, and this epoch's metrics, may not be as before."
             )
         if left_out := content_of(point, "left_out"):
             self._caveats.append(f"Callbacks' values were not kept: {', '.join(left_out)}.")
