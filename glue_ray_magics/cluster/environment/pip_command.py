@@ -22,6 +22,7 @@ from glue_ray_magics.cluster.environment.layer import (
     merge_into,
     remove_distribution,
 )
+from glue_ray_magics.cluster.environment.own_cuda import is_tensorflow
 from glue_ray_magics.cluster.environment.pip_arguments import read_install
 from glue_ray_magics.cluster.environment.process import Supervision
 from glue_ray_magics.cluster.environment.venvs import VirtualEnv
@@ -39,6 +40,7 @@ class Change:
         default_factory=set
     )  # packages that are now another version, or gone
     path_files: list[Path] = field(default_factory=list)  # new .pth files
+    tensorflow: list[str] = field(default_factory=list)  # the requirements for it, as typed
 
 
 def run_pip(arguments: Sequence[str], say: Callable[[str], None]) -> Change:
@@ -75,6 +77,7 @@ def _install(arguments: Sequence[str], say: Callable[[str], None]) -> Change:
             requirements=[text for text in request.plan.unmet if "://" in text],
             replaced={added.name for added in outcome.added if visible.get(added.name)},
             path_files=[layer.site / file.name for file in staged.site.glob("*.pth")],
+            tensorflow=list(filter(is_tensorflow, request.plan.unmet)),
         )
         change.requirements += [
             f"{added.name}=={added.version}"

@@ -89,9 +89,9 @@ def plan_install(
 
 def _bounds_in_force(ray: Distribution, extras: set[str], installed: Inventory) -> Iterator[str]:
     for extra in extras:
-        for needed in _dependencies(ray, extra):
+        for needed in dependencies(ray, extra):
             found = installed.get(needed.name)
-            if needed.specifier and found and _admits(needed, found):
+            if needed.specifier and found and admits(needed, found):
                 yield f"{found.name}{needed.specifier}"
 
 
@@ -140,9 +140,9 @@ def broken_dependents(added: Inventory, below: Inventory) -> Iterator[str]:
     for dependent in below:
         if added.get(dependent.name):
             continue
-        for needed in _dependencies(dependent, ""):
+        for needed in dependencies(dependent, ""):
             new = added.get(needed.name)
-            if new and below.get(needed.name) and not _admits(needed, new):
+            if new and below.get(needed.name) and not admits(needed, new):
                 yield f"{dependent} needs {needed.name}{needed.specifier}, and now has {new}."
 
 
@@ -178,7 +178,7 @@ def _located(text: str) -> str:
 
 
 def _fit_to_ray(requirement: Requirement, ray: Distribution) -> None:
-    if requirement.url or not _admits(requirement, ray):
+    if requirement.url or not admits(requirement, ray):
         raise PackageError(
             f"{redact(str(requirement))} cannot be met: the session runs Ray {ray.version}, and "
             "every node must have that very version. Leave the version out, or use an environment "
@@ -195,7 +195,7 @@ def _series(distribution: Distribution) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", distribution.version)[:2]))
 
 
-def _admits(requirement: Requirement, distribution: Distribution) -> bool:
+def admits(requirement: Requirement, distribution: Distribution) -> bool:
     try:
         specifier = requirement.specifier
         return not specifier or specifier.contains(distribution.version, prereleases=True)
@@ -203,7 +203,7 @@ def _admits(requirement: Requirement, distribution: Distribution) -> bool:
         return False
 
 
-def _dependencies(distribution: Distribution, extra: str) -> Iterator[Requirement]:
+def dependencies(distribution: Distribution, extra: str) -> Iterator[Requirement]:
     """What the package always needs or, given an extra, what that adds."""
     for text in distribution.requires:
         marker = text.partition(";")[2]
@@ -228,7 +228,7 @@ class _Checker:
 
     def fit(self, requirement: Requirement) -> Fit:
         found = self._installed.get(requirement.name)
-        if requirement.url or not found or not _admits(requirement, found):
+        if requirement.url or not found or not admits(requirement, found):
             return Fit.UNMET
         return self._fit_of_dependencies(found, requirement)
 
@@ -240,12 +240,12 @@ class _Checker:
         key = (distribution.name, extra)
         if key not in self._fits:
             fit = self._fits[key] = Fit.MET  # packages may need each other
-            for needed in _dependencies(distribution, extra):
+            for needed in dependencies(distribution, extra):
                 found = self._installed.get(needed.name)
                 if found is None:
                     fit = Fit.UNMET
                     break
-                if not _admits(needed, found):
+                if not admits(needed, found):
                     fit = min(fit, Fit.UNMET if extra else Fit.STRAINED)
                 fit = min(fit, self._fit_of_dependencies(found, needed))
             self._fits[key] = fit

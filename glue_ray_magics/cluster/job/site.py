@@ -68,8 +68,9 @@ class JobSite:
         _use_packages(environment)
 
         # Workers do without ipykernel, so that a session with no packages installs nothing there.
-        wanted = [*recipe.requirements, *_versions(environment)] if spec.requirements else []
-        self._recipes.publish(replace(recipe, requirements=wanted))
+        wanted = recipe.requirements if spec.requirements else []
+        pins = _versions(environment) if wanted else []
+        self._recipes.publish(replace(recipe, requirements=wanted, pins=pins))
         runtime_env = self._workers_env(variables, steps=int(bool(wanted or recipe.secrets)))
         nodes = spec.min_workers or 1
         if (wanted or nodes > 1) and not cancelled.is_set():

@@ -20,19 +20,23 @@ from glue_ray_magics.transfer.package_files import name_found_wheels, send_file
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
 
+    from glue_ray_magics.cluster.environment.pip_command import Change
+
 
 def install(shell: InteractiveShell, spec: SessionSpec) -> None:
     names, address = Names.of(spec.session_id), os.environ["RAY_ADDRESS"]
 
-    def install_on_other_nodes(arguments: list[str]) -> None:
+    def install_on_other_nodes(change: Change) -> None:
         recipes = RecipeStore(Store(address), names)
         recipe = recipes.recipe()
         assert recipe
         recipe.installs.append(
             {
                 "arguments": [
-                    send_file(each, recipes.put_part) for each in name_found_wheels(arguments)
+                    send_file(each, recipes.put_part)
+                    for each in name_found_wheels(change.requirements)
                 ],
+                "tensorflow": change.tensorflow,
                 # A cell may have named an index with %env.
                 "variables": {
                     name: value

@@ -23,11 +23,11 @@ _REDIRECTION = re.compile(r"\||[12&]?>(?!=)")
 
 
 def register(
-    shell: InteractiveShell, after_install: Callable[[list[str]], None] | None = None
+    shell: InteractiveShell, after_install: Callable[[Change], None] | None = None
 ) -> None:
-    """When an install has added packages, `after_install` is given arguments that repeat it.
+    """When an install has added packages, `after_install` is told how to repeat it.
 
-    They are exact requirements, and then index options, each of which is one word.
+    Its `requirements` are exact versions, and then index options, each of which is one word.
     """
 
     def pip(line: str) -> None:
@@ -44,7 +44,7 @@ def register(
         change = run_pip(_without_redirection(arguments), print)
         _take_effect(change)
         if after_install and change.requirements:
-            after_install(change.requirements)
+            after_install(change)
 
     shell.register_magic_function(pip, "line", "pip")
 

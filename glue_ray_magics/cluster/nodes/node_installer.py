@@ -14,7 +14,10 @@ import subprocess
 import sys
 import threading
 import time
+from pathlib import Path
 
+from glue_ray_magics.cluster.environment.inventory import Inventory, base_paths
+from glue_ray_magics.cluster.environment.own_cuda import for_this_node
 from glue_ray_magics.cluster.nodes.node_folder import NodeFolder
 from glue_ray_magics.cluster.nodes.recipe import PipInstall, Recipe, RecipeStore
 from glue_ray_magics.cluster.ray_private import Store
@@ -89,7 +92,9 @@ class NodeInstaller:
         self._folder.update({"doing": doing})
 
     def _install(self, recipe: Recipe, install: PipInstall) -> None:
-        arguments = self._recipes.with_local_files(install["arguments"], self._folder)
+        installed = Inventory([*map(Path, self._folder.status()["paths"]), *base_paths()])
+        wanted = for_this_node(install["tensorflow"], install["arguments"], installed)
+        arguments = self._recipes.with_local_files(wanted, self._folder)
         activation = self._folder.status()["variables"]
         self._pip = subprocess.Popen(
             [self._folder.layer / "bin/python", "-c", _PIP],

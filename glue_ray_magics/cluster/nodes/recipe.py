@@ -14,6 +14,8 @@ from dataclasses import asdict, dataclass, field
 from typing import TypedDict
 
 from glue_ray_magics.cluster.environment import Environment, build_environment
+from glue_ray_magics.cluster.environment.inventory import Inventory, base_paths
+from glue_ray_magics.cluster.environment.own_cuda import for_this_node
 from glue_ray_magics.cluster.nodes.node_folder import NodeFolder, NodeStatus
 from glue_ray_magics.cluster.ray_private import Store
 from glue_ray_magics.common.redact import redact_value
@@ -29,6 +31,7 @@ class PipInstall(TypedDict):
     """A `%pip install` that the session kernel has run, for each other node to repeat."""
 
     arguments: list[str]
+    tensorflow: list[str]  # how the user asked for it, if they did; see `own_cuda`
     variables: dict[str, str]
 
 
@@ -40,6 +43,7 @@ class Recipe:
     variables: dict[str, str]
     seconds: float
     installs: list[PipInstall] = field(default_factory=list)
+    pins: list[str] = field(default_factory=list)  # the versions that the head got
 
     @property
     def steps(self) -> int:
@@ -79,8 +83,9 @@ class RecipeStore:
         cancelled: threading.Event,
     ) -> Environment:
         """Take the recipe's first step on this node."""
+        wanted = for_this_node(recipe.requirements, recipe.pins, Inventory(base_paths()))
         environment = build_environment(
-            self.with_local_files(recipe.requirements, folder),
+            self.with_local_files(wanted, folder),
             layer=folder.layer,
             variables=recipe.variables,
             report=report,

@@ -11,7 +11,7 @@ SHELL = """
 from IPython.core.interactiveshell import InteractiveShell
 from glue_ray_magics.cluster.kernel import pip_magic
 shell = InteractiveShell.instance()
-pip_magic.register(shell, lambda arguments: print("after:", *arguments))
+pip_magic.register(shell, lambda change: print("after:", *change.requirements))
 for cell in {cells!r}:
     print("ok" if shell.run_cell(cell).success else "failed", flush=True)
 """
