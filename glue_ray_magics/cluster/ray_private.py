@@ -1,4 +1,6 @@
-"""Every private name of Ray's that a session uses, from Ray 2.4 on. legacy/ has its own list.
+"""Every private name of Ray's that a session uses, from Ray 2.4 on.
+
+legacy/ has its own list, and so has training: `train/core/ray_state.py`.
 
 Each is looked up through `RAY`, so one that has moved is an error. Importing this module imports
 nothing of Ray: a job's first process, which only waits, imports it too.
@@ -16,7 +18,7 @@ from collections.abc import Callable
 from http.client import HTTPConnection, HTTPException
 from pathlib import Path
 from types import FrameType, ModuleType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 from urllib.parse import urlencode
 
 from glue_ray_magics.common.after_import import after_import
@@ -26,8 +28,6 @@ from glue_ray_magics.link.frames import Json, LinkBroken
 
 if TYPE_CHECKING:
     from ray import ObjectRef
-
-Resources = dict[str, float]
 
 _WORKER = "ray._private.worker"
 _PACKAGING = "ray._private.runtime_env.packaging"
@@ -164,43 +164,6 @@ def live_actors() -> list[Json]:
     job = ray.get_runtime_context().get_job_id()
     actors = RAY.find("ray._private.state:actors")().values()
     return [actor for actor in actors if actor["JobID"] == job and actor["State"] != "DEAD"]
-
-
-class Demand(NamedTuple):
-    """Waiting tasks or actors of one shape, or one waiting placement group."""
-
-    bundles: list[Resources]
-    copies: int = 1
-    strategy: str = ""
-    group: str = ""  # the placement group's id
-
-
-def pending_demands() -> list[Demand]:
-    import ray
-
-    groups = [
-        Demand(list(group["bundles"].values()), strategy=group["strategy"], group=group_id)
-        for group_id, group in ray.util.placement_group_table().items()
-        if group["state"] in ("PENDING", "RESCHEDULING")
-    ]
-    client, since = _of_worker("gcs_client"), (2, 30)
-    if client is None:  # a cell has just disconnected
-        return groups
-    read = "get_cluster_resource_state"
-    if RAY.require(client, read, since=since) and RAY.require(
-        sdk := RAY.find("ray.autoscaler.v2.sdk"), read, since=since
-    ):
-        waiting = sdk.get_cluster_resource_state(client).pending_resource_requests
-        shapes = [(dict(each.request.resources_bundle), each.count) for each in waiting]
-    else:
-        status = client.internal_kv_get(b"__autoscaling_status", None) or b"{}"
-        shapes = json.loads(status).get("load_metrics_report", {}).get("resource_demand", [])
-    # Work inside a placement group waits for the group, which is already listed.
-    return groups + [
-        Demand([shape], copies)
-        for shape, copies in shapes
-        if shape and not any("_group_" in name for name in shape)
-    ]
 
 
 def dashboard_address() -> str | None:

@@ -35,6 +35,8 @@ class Engine:
     def __init__(self, workers: int, cpus: int | None, use_gpu: bool, max_restarts: int) -> None:
         cpus = None if cpus is None else check_count("num_cpus_per_worker", cpus)
         self._shape = Shape(workers, cpus, int(use_gpu))
+        for framework in FRAMEWORKS if use_gpu else ():
+            framework.share_gpus()
         self._max_restarts = check_count("max_restarts", max_restarts, least=0)
         self.names: dict[str, Any] = {}
         self._runner = Runner(self.names, quiet=True)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+
 from glue_ray_magics.cluster.variable_names import FRAMEWORK_LOGS, LEGACY_OFF
 from glue_ray_magics.link.spec import SessionSpec
 
@@ -9,6 +11,8 @@ from glue_ray_magics.link.spec import SessionSpec
 def session_variables(spec: SessionSpec) -> dict[str, str]:
     return {
         "TF_USE_LEGACY_KERAS": "1" if spec.keras_version == 2 else "0",
+        # The session and its workers use the same GPUs, and TensorFlow would take all their memory.
+        "TF_FORCE_GPU_ALLOW_GROWTH": os.environ.get("TF_FORCE_GPU_ALLOW_GROWTH", "true"),
         # Ray would fold lines that users print on purpose into "[repeated 5x]".
         "RAY_DEDUP_LOGS": "0",
         # Tune would swallow an interrupt, and let the cell go on.

@@ -115,7 +115,6 @@ class EmbeddedSite:
         with self._head.stdin as pipe:
             pipe.write(self._plan.encode())
         variables[NODE_RESOURCES] = json.dumps([node.resources() for node in self._plan.nodes])
-        variables["GLUE_RAY_MAX_NODES"] = str(len(self._plan.nodes))
         self._kernel_plan = KernelPlan(environment.python, variables, self._working_dir)
         return self._kernel_plan
 

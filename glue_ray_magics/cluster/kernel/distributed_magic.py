@@ -16,10 +16,10 @@ if TYPE_CHECKING:
     from glue_ray_magics.train.driver.runner import Runner
 
 USAGE = (
-    "%%distributed [--workers N] [--cpus N] [--gpus N] [--checkpoint PATH] [--max-restarts N] "
-    "[--no-check] [--no-scope] [--restart] [--stop]"
+    "%%distributed [--workers N] [--min-workers N] [--cpus N] [--gpus N] [--checkpoint PATH] "
+    "[--max-restarts N] [--no-check] [--no-scope] [--restart] [--stop]"
 )
-_LEAST = {"--workers": 1, "--cpus": 1, "--gpus": 0, "--max-restarts": 0}
+_LEAST = {"--workers": 1, "--min-workers": 1, "--cpus": 1, "--max-restarts": 0}
 _SWITCHES = ("--no-check", "--no-scope", "--restart", "--stop")
 _STOPPED = "The workers are stopped, and start again with the next %%distributed cell."
 _WORD = re.compile(r"[\s=]*([^\s=#]*)")
@@ -32,13 +32,14 @@ _ONLY_STOP = re.compile(r"\s*%%distributed\s.*--stop\b")
 class Options:
     workers: int | None = None
     cpus: int | None = None
-    gpus: int | None = None
+    gpus: float | None = None
     no_check: bool = False
     no_scope: bool = False
     restart: bool = False
     max_restarts: int = 3
     checkpoint: str | None = None
     stop: bool = False
+    min_workers: int | None = None
 
 
 def parse_options(line: str) -> Options:
@@ -49,12 +50,19 @@ def parse_options(line: str) -> Options:
         if word in _LEAST:
             text, rest = _take_word(rest)
             value = _number(word, text)
+        elif word == "--gpus":
+            text, rest = _take_word(rest)
+            value = _gpus(text)
         elif word == "--checkpoint":
             value, rest = _take_path(rest)
         elif word not in _SWITCHES:
             raise SettingError(f"%%distributed does not know {redact(word)!r}. Usage: {USAGE}")
         setattr(options, word[2:].replace("-", "_"), value)
         word, rest = _take_word(rest)
+    if options.workers and (options.min_workers or 0) > options.workers:
+        raise SettingError(
+            f"--min-workers {options.min_workers} is more than --workers {options.workers}."
+        )
     return options
 
 
@@ -83,7 +91,21 @@ def _number(option: str, text: str) -> int:
     return int(text)
 
 
+def _gpus(text: str) -> float:
+    if re.fullmatch(r"[0-9]{1,6}(\.0*)?|0?\.[0-9]{1,4}", text):
+        gpus = float(text)
+        if gpus.is_integer():
+            return int(gpus)
+        if gpus >= 0.01:
+            return gpus
+    raise SettingError(
+        f"--gpus needs a whole number, or a share of one GPU from 0.01 to 0.9999, not {text!r}."
+    )
+
+
 class _Magic:
+    """The session's one runner, behind the magic."""
+
     def __init__(self, shell: Any) -> None:
         self._shell = shell
         self._runner: Runner | None = None
@@ -91,8 +113,8 @@ class _Magic:
     def distributed(self, line: str, cell: str) -> Any:
         """Run the cell on every worker, and share its training among them.
 
-        %%distributed [--workers N] [--cpus N] [--gpus N] [--checkpoint PATH] [--max-restarts N]
-                      [--no-check] [--no-scope] [--restart] [--stop]
+        %%distributed [--workers N] [--min-workers N] [--cpus N] [--gpus N] [--checkpoint PATH]
+                      [--max-restarts N] [--no-check] [--no-scope] [--restart] [--stop]
 
         `strategy`, `rank`, `world_size` and `shard(data)` are defined there. What the cell reads
         is sent from the session; what it assigns or trains comes back from rank 0.
@@ -109,7 +131,7 @@ class _Magic:
             self._runner.stop("Restarting the workers.")
         # The line of the magic is line 1, as in the editor.
         source = "\n" * (1 + len(cell) - len(cell.lstrip("\n"))) + self._shell.transform_cell(cell)
-        shape = Shape(options.workers, options.cpus, options.gpus)
+        shape = Shape(options.workers, options.cpus, options.gpus, options.min_workers)
         try:
             return self._runner.run(
                 source,
@@ -144,9 +166,10 @@ def _hint_at_mixed_keras(result: Any) -> None:
             print(keras_mix.HINT, file=sys.stderr)
 
 
-def register(shell: Any, number_of_workers: int) -> None:
+def register(shell: Any, number_of_workers: int, min_workers: int | None = None) -> None:
     # In the environment, where TFTrainer and TFEstimator find it too.
     os.environ["GLUE_RAY_NODE_LIMIT"] = str(number_of_workers)
+    os.environ["GLUE_RAY_NODE_FLOOR"] = str(min_workers or 1)
     here = surroundings.here()
     here.lead()
     shell.events.register("pre_execute", here.modules.expect_reloads)

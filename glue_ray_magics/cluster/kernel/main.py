@@ -99,7 +99,7 @@ def _equip(kernel: SessionKernel, spec: SessionSpec, folder: Path) -> None:
     shell.push({"ray": ray}, interactive=False)
     legacy.announce_with(lambda text: print(text, file=sys.stderr))
     magics.register(shell, kernel.worker_output, spec.notebook_magics)
-    distributed_magic.register(shell, spec.number_of_workers)
+    distributed_magic.register(shell, spec.number_of_workers, spec.min_workers)
     pip_magic.register(shell)
     forks.end_quietly()
     if spec.keras_version == 3:

@@ -24,10 +24,10 @@ from glue_ray_magics.cluster.kernel.demands import (
     describe_resources,
 )
 from glue_ray_magics.cluster.kernel.output.cell_output import CellOutput
-from glue_ray_magics.cluster.ray_private import Demand
 from glue_ray_magics.cluster.variable_names import NODE_RESOURCES
 from glue_ray_magics.common.private_names import MovedNameError
 from glue_ray_magics.link.errors import ResourceError
+from glue_ray_magics.train.core.ray_state import GROUP_PREFIX, Demand, pending_demands
 
 _LOOK_SECONDS = 1.5
 _EXPLAIN_SECONDS = 15.0
@@ -77,7 +77,9 @@ class WaitWatcher:
         frames = _main_frames()
         in_ray = _is_waiting_for_ray(frames)
         now = time.monotonic()
-        demands = {each.group or repr(each.bundles): each for each in ray_private.pending_demands()}
+        # Training workers explain their own waits.
+        others = [each for each in pending_demands() if not each.name.startswith(GROUP_PREFIX)]
+        demands = {each.group or repr(each.bundles): each for each in others}
         before, cell.waiting = cell.waiting, {}
         if not in_ray:
             self._old_groups = set(demands)
@@ -158,7 +160,7 @@ def _holders() -> str:
     holders += [
         f"placement group of {describe(list(group['bundles'].values()))}"
         for group in ray.util.placement_group_table().values()
-        if group["state"] == "CREATED"
+        if group["state"] == "CREATED" and not group["name"].startswith(GROUP_PREFIX)
     ]
     running = ray_private.tasks_in_state("RUNNING")
     holders += [f"task {task['name']}" for task in running if not task["actor_id"]]

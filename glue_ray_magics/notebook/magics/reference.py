@@ -56,13 +56,16 @@ cell with code:
 _DISTRIBUTED = """\
 ## %%distributed
 
-Options apply to their own cell. [Training](training.md) has examples.
+Options apply to their own cell. [Training](training.md) and [Workers](workers.md) have examples.
 
 | Option | Meaning |
 |---|---|
-| `--workers N` | The number of workers. Default: one per node, up to `%number_of_workers`. |
+| `--workers N` | The number of workers. Default: one per GPU, or else one per node, on up to \
+`%number_of_workers` nodes. |
+| `--min-workers N` | Start once this many fit, and grow later. Default: `--workers`, or 1. |
 | `--cpus N` | Threads per worker. Default: the node's, divided among its workers. |
-| `--gpus N` | GPUs per worker. Default: 1 if the cluster has enough, else 0. |
+| `--gpus N` | GPUs per worker, or a share of one such as 0.5. Default: 1 if the cluster has \
+enough, else 0. |
 | `--checkpoint PATH` | Keep snapshots of each fit in this folder or at this `s3://` URL, and \
 resume from them. Quote a path with spaces. |
 | `--max-restarts N` | How many lost workers the cell outlives. Default: 3. |

@@ -85,6 +85,10 @@ class Member:
         """What the cell waits for inside the library, going by the files on its stack."""
         return None
 
+    def spins_while_waiting(self) -> bool:
+        """Whether a wait that `wait_in` finds keeps a core busy, as NCCL's do."""
+        return False
+
     def is_echo(self, error: BaseException) -> bool:
         """Whether an error says only that another rank has failed."""
         return False
@@ -136,6 +140,9 @@ class Framework(ABC):
     def worker_environment(self) -> dict[str, str]:
         """Asked in the session as a group starts: the variables that its workers need."""
         return {}
+
+    def share_gpus(self) -> None:  # noqa: B027 - optional
+        """Called where models are made for workers: take no more GPU memory than they need."""
 
     def prepare_process(self, threads: int) -> None:  # noqa: B027 - optional
         """Called as a worker starts, for what the library reads when it is imported."""

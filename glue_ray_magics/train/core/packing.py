@@ -11,6 +11,7 @@ import contextvars
 import hashlib
 import io
 import linecache
+import mmap
 import pickle
 import sys
 import types
@@ -139,8 +140,7 @@ class Packer:
                     remember_source(filename, lines)
                 reset = _destination.set((self, packed))
                 try:
-                    # Copied, since the object store's memory is read-only.
-                    buffers = [np.array(buffer) for buffer in packed.buffers]
+                    buffers = list(map(_own, packed.buffers))
                     loaded[name] = pickle.loads(packed.payload, buffers=buffers)
                 except Exception as error:
                     failed[name] = error
@@ -157,6 +157,11 @@ class Packer:
         if failed:
             raise failed[""]
         return loaded[""]
+
+
+def _own(buffer: Any) -> Any:
+    """Memory that the new array may write to. A mapping is copy-on-write; see `large_arrays`."""
+    return np.frombuffer(buffer, np.uint8) if isinstance(buffer, mmap.mmap) else np.array(buffer)
 
 
 def remember_source(filename: str, lines: list[str]) -> None:

@@ -2,25 +2,27 @@
 
 from __future__ import annotations
 
-import contextlib
+import collections
 import time
 from collections.abc import Sequence
 from typing import Any
 
 import ray
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from glue_ray_magics.train.core.framework import Framework
 from glue_ray_magics.train.core.messages import Call
 from glue_ray_magics.train.core.places import Place
-from glue_ray_magics.train.driver.placement import Shape, live_nodes
+from glue_ray_magics.train.driver.ending import end_workers
+from glue_ray_magics.train.driver.nodes import live_nodes, read_offer
+from glue_ray_magics.train.driver.placement import Offer, Plan, Shape, make_plan
+from glue_ray_magics.train.driver.reservations import TOKEN_MEMORY, Request, Reservation
 from glue_ray_magics.train.errors import TrainingError, WorkerDiedError
 from glue_ray_magics.train.worker.actor import Worker
 
 _START_SECONDS = 300
-# A worker holds no CPU, so that Ray Data and Ray Train can use them all while it is idle. A token
-# of memory marks its node as in use for the autoscaler.
-_TOKEN_MEMORY = 2**20
+# How often `recruit` reads the cluster's state, and how long it leaves a node where a start failed.
+_LOOK_SECONDS = 1.0
+_SHUN_SECONDS = 10.0
 
 
 class Group:
@@ -29,47 +31,67 @@ class Group:
     `workers`, `places` and `pids` go by slot. They only grow: a lost worker's slot is not reused.
     """
 
-    def __init__(self, shape: Shape, places: list[Place], frameworks: Sequence[Framework]) -> None:
+    def __init__(
+        self, shape: Shape, plan: Plan, reservation: Reservation, frameworks: Sequence[Framework]
+    ) -> None:
+        """`shape` has its GPUs chosen. The group releases `reservation` when it stops."""
         self.shape = shape
-        self.places = places
-        self.wanted = len(places)
+        # How many workers the cell asked for: more than the group has after a loss, or after a
+        # start at the minimum.
+        self.wanted = plan.wanted
+        self.workers: list[Any] = []
+        self.places: list[Place] = []
         self.pids: list[int] = []
         self.lost: set[int] = set()
         self.has_changed = False  # whether it has lost or gained a worker since it started
+        self.reservation = reservation
+        self.request = Request()
         self._frameworks = frameworks
         self._job = ray.get_runtime_context().get_job_id()
-        self._vacant: list[Place] = []
         self._starting: dict[int, list[Any]] = {}
-        self.workers = list(map(self._launch, places))
+        self._next_look = 0.0
+        self._shunned: dict[str, float] = {}  # until when, by node id
         try:
+            ranks = list(map(self._launch, plan.places))
             self.pids = self._await(self.call_all(Call.PROCESS_ID))
-            ranks = range(len(places))
             self._await([self.call(r, Call.JOIN, r, self.workers, frameworks) for r in ranks])
         except BaseException:
             self.stop()
             raise
 
-    def _launch(self, place: Place) -> Any:
-        return (
-            ray.remote(Worker)
-            .options(
-                num_cpus=0,
-                num_gpus=place.gpus,
-                memory=_TOKEN_MEMORY,
-                max_concurrency=6,
-                max_restarts=0,
-                scheduling_strategy=NodeAffinitySchedulingStrategy(place.node.id, soft=False),
-            )
-            .remote(_environment(place, self._frameworks), self.shape.cpus, place)
-        )
+    def _launch(self, place: Place) -> int:
+        """Returns the new worker's slot."""
+        slot = len(self.workers)
+        options = {
+            "num_cpus": 0,
+            "num_gpus": place.gpus,
+            "memory": TOKEN_MEMORY,
+            "max_concurrency": 6,
+            "max_restarts": 0,
+            "scheduling_strategy": self.reservation.strategy_for(slot, place),
+        }
+        environment = _environment(place, self._frameworks)
+        worker = ray.remote(Worker).options(**options).remote(environment, self.shape.cpus, place)
+        self.workers.append(worker)
+        self.places.append(place)
+        self.pids.append(0)
+        return slot
+
+    @property
+    def slots(self) -> list[int]:
+        """Of the workers that are not lost, those that are still starting included."""
+        return [slot for slot in range(len(self.workers)) if slot not in self.lost]
 
     def give_up(self, slot: int) -> None:
         """End a worker that has died or does not answer. `recruit` then looks for another."""
+        if slot in self.lost:
+            return
         self.lost.add(slot)
         self.has_changed = True
-        self._vacant.append(self.places[slot])
-        with contextlib.suppress(ray.exceptions.RayError, ValueError):
-            ray.kill(self.workers[slot])
+        self._starting.pop(slot, None)
+        self.reservation.vacate(slot)
+        self._next_look = 0.0
+        end_workers([(self.workers[slot], self.places[slot].node, self.pids[slot])])
 
     def recruit(self) -> list[int]:
         """Start the workers that the group lacks, as far as there is room. It never waits.
@@ -77,24 +99,60 @@ class Group:
         The supervisor calls it several times a second during a fit. Returns the slots of the new
         workers that have answered `JOIN` since it was last called.
         """
-        while self._vacant and self._vacant[-1].node in live_nodes():
-            slot, place = len(self.workers), self._vacant.pop()
-            self.workers.append(self._launch(place))
-            self.places.append(place)
-            self.pids.append(0)
-            self.has_changed = True
-            joined = self.call(slot, Call.JOIN, slot, self.workers, self._frameworks)
-            self._starting[slot] = [self.call(slot, Call.PROCESS_ID), joined]
         ready = []
         for slot, calls in list(self._starting.items()):
             if not ray.wait(calls, num_returns=len(calls), timeout=0)[1]:
-                del self._starting[slot]
                 try:
                     self.pids[slot] = ray.get(calls)[0]
-                    ready.append(slot)
                 except ray.exceptions.RayError:
-                    self.lost.add(slot)
+                    self._shunned[self.places[slot].node.id] = time.monotonic() + _SHUN_SECONDS
+                    self.give_up(slot)
+                else:
+                    del self._starting[slot]
+                    ready.append(slot)
+        if time.monotonic() >= self._next_look:
+            self._fill_vacancies()
+            self._next_look = time.monotonic() + _LOOK_SECONDS
         return ready
+
+    def _fill_vacancies(self) -> None:
+        offer = self.offer()
+        # Ray lists a dead node as alive for some seconds, and a worker sent there never starts.
+        for slot in [s for s in self._starting if self.places[s].node not in offer.nodes]:
+            self.give_up(slot)
+        plan = make_plan(self.shape, offer)
+        # A cluster that has shrunk does not change what the cell asked for.
+        self.wanted = max(self.wanted, plan.wanted)
+        present = collections.Counter(self.places[slot].node for slot in self.slots)
+        lacking = self.wanted - sum(present.values())
+        for place in plan.places:
+            present[place.node] -= 1
+            if present[place.node] < 0 < lacking:
+                lacking -= 1
+                self.request.withdraw()  # it may hold the very GPU that the worker needs
+                self.has_changed = True
+                slot = self._launch(place)
+                joined = self.call(slot, Call.JOIN, slot, self.workers, self._frameworks)
+                self._starting[slot] = [self.call(slot, Call.PROCESS_ID), joined]
+        if lacking:
+            self.request.ask(self.shape, offer, plan, held=len(plan.places))
+        else:
+            self.request.withdraw()
+
+    def offer(self) -> Offer:
+        """The cluster, with the group's own GPUs counted as free."""
+        now = time.monotonic()
+        return read_offer(
+            self.gpus_held(), [n for n, until in self._shunned.items() if now < until]
+        )
+
+    def gpus_held(self) -> dict[str, float]:
+        """By node id, for every node that the group is on."""
+        outside = [self.places[slot] for slot in self.slots if not self.reservation.holds(slot)]
+        held: dict[str, float] = collections.defaultdict(float)
+        for place in [*self.reservation.places, *outside]:
+            held[place.node.id] += place.gpus
+        return dict(held)
 
     def call(self, slot: int, call: Call, *args: object) -> Any:
         """Returns Ray's reference to the answer."""
@@ -118,8 +176,7 @@ class Group:
             if pending and time.monotonic() > deadline:
                 raise TrainingError(
                     f"{self.describe(calls.index(pending[0]))} did not start in "
-                    f"{_START_SECONDS} s. Check that its GPUs are free, and that the nodes can "
-                    "reach each other's ports."
+                    f"{_START_SECONDS} s. Check that the nodes can reach each other's ports."
                 )
         return list(ray.get(calls))
 
@@ -149,7 +206,7 @@ class Group:
     def describe(self, index: int, rank: int | None = None) -> str:
         """`rank` is the worker's present one, if that may not be its slot."""
         node = self.places[index].node
-        process = f"process {self.pids[index]} " if self.pids else ""
+        process = f"process {self.pids[index]} " if self.pids[index] else ""
         shown = index if rank is None else rank
         return f"Rank {shown} ({process}on node {node.id[:8]} at {node.host})"
 
@@ -168,10 +225,14 @@ class Group:
         return WorkerDiedError(f"{self.describe(index, rank)} {cause}")
 
     def stop(self) -> None:
-        workers, self.workers = self.workers, []
-        for worker in workers if self.is_connected else ():
-            with contextlib.suppress(ray.exceptions.RayError, ValueError):
-                ray.kill(worker)
+        ending = [(self.workers[s], self.places[s].node, self.pids[s]) for s in self.slots]
+        self.workers = []
+        if self.is_connected:
+            try:
+                end_workers(ending)
+            finally:
+                self.request.withdraw()
+                self.reservation.release()
 
 
 def _environment(place: Place, frameworks: Sequence[Framework]) -> dict[str, str]:

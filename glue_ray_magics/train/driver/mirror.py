@@ -11,12 +11,15 @@ from typing import Any
 
 from glue_ray_magics.common import surroundings
 from glue_ray_magics.common.cloud_pickle import UnpicklableError
-from glue_ray_magics.train.core import packing, user_code
+from glue_ray_magics.train.core import garbage, packing, user_code
 from glue_ray_magics.train.core.messages import RESULT, Returns
 from glue_ray_magics.train.core.names import CellNames, Usage
 from glue_ray_magics.train.core.packing import Fingerprint, Packed, Packer
 from glue_ray_magics.train.core.process_state import ProcessState, State
 from glue_ray_magics.train.errors import TravelError
+
+# A full collection takes 0.4 seconds beside TensorFlow, so small models are left to add up.
+_GARBAGE_BYTES = 32 * 2**20
 
 
 @dataclass
@@ -71,6 +74,8 @@ class Mirror:
         self._workers_registered: set[str] = set()
         self._modes_started: set[tuple[str, str]] = set()
         self._reloads: dict[str, int] = {}
+        self._sizes: dict[str, int] = {}  # of each name's variables, as last seen
+        self._garbage = 0  # the bytes of those that have been replaced
 
     def forget_workers(self) -> None:
         self._agreed, self._workers_registered, self._modes_started = {}, set(), set()
@@ -83,6 +88,17 @@ class Mirror:
             for name, mark in self._marks.items()
             if name in self.only_on_workers or not (name in names or mark.stateful)
         }
+
+    def irreplaceable(self) -> set[str]:
+        """The names that new workers would lack, or would get only rank 0's value of."""
+        own = {name for name, made in self._made_with.items() if "rank" in made.reads}
+        alike = (types.ModuleType, types.FunctionType, type)
+        names = self.only_on_workers | {
+            name
+            for name in own & self._marks.keys()
+            if not (self._marks[name].stateful or isinstance(self._namespace.get(name), alike))
+        }
+        return {name for name in names if not name.startswith("_")}
 
     def reloaded_modules(self) -> list[str]:
         """Those that the session has reloaded since this was last asked."""
@@ -197,6 +213,7 @@ class Mirror:
                 os.chdir(returns.directory)
         self._take_settings(returns.state, before_values=True)
         self._packer.unpack(returns.registrations, in_place=True)
+        before = self._identities()
         loaded, failed = self._packer.unpack(returns.payloads, in_place=True)
         result = loaded.pop(RESULT, None)
         failed.pop(RESULT, None)
@@ -208,6 +225,7 @@ class Mirror:
         self.only_on_workers -= {*loaded, *returns.deleted}
         self.only_on_workers |= stayed.keys() | (uneven - self._namespace.keys())
         self._made_with.update(dict.fromkeys([*loaded, *stayed, *uneven], self._last.usage))
+        self._free_replaced(before)
         read: dict[str, Any] = {}
         for name in {*loaded, *stayed, *uneven, *returns.deleted}:
             self._marks.pop(name, None)
@@ -216,6 +234,16 @@ class Mirror:
         # Rebuilding a model has drawn random numbers and layers' names.
         self._take_settings(returns.state, before_values=False)
         return result, stayed
+
+    def _identities(self) -> dict[str, int]:
+        return {name: id(self._namespace.get(name)) for name in self._sizes}
+
+    def _free_replaced(self, before: dict[str, int]) -> None:
+        now = self._identities()
+        self._garbage += sum(self._sizes.pop(name) for name in before if before[name] != now[name])
+        if self._garbage >= _GARBAGE_BYTES:
+            self._garbage = 0
+            garbage.free()
 
     def _take_settings(self, state: State, before_values: bool) -> None:
         settings = self._process.settings
@@ -247,6 +275,8 @@ class Mirror:
             packed = self._packer.pack(value, read)
         except Exception as error:
             return error, Fingerprint(str(id(value)).encode(), held=value)
+        if packed.values:
+            self._sizes[name] = sum(getattr(each, "nbytes", 0) for each in packed.values.values())
         return packed, packed.fingerprint()
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import ray
 
 from glue_ray_magics.common import surroundings
-from glue_ray_magics.train.core import names
+from glue_ray_magics.train.core import large_arrays, names
 from glue_ray_magics.train.core.framework import Framework
 from glue_ray_magics.train.core.messages import Call, Cell, Progress, Recovery, Returns
 from glue_ray_magics.train.core.packing import Packer, remember_source
@@ -70,7 +70,7 @@ class Runner:
         self._mirror = Mirror(self._packer, hidden)
         self._quiet = quiet
         self._screen = Screen()
-        self._warm = WarmGroup(frameworks, quiet, self.stop)
+        self._warm = WarmGroup(frameworks, quiet, self.stop, self._mirror.irreplaceable)
         self._finished_epochs: list[Progress] = []
 
     def run(
@@ -141,7 +141,7 @@ class Runner:
             request.scope,
             request.checks,
             os.getcwd(),
-            shipment.payloads,
+            large_arrays.store(shipment.payloads),
             shipment.drop,
             shipment.imports,
             shipment.usage,

@@ -72,7 +72,12 @@ class KerasFramework(Framework):
                 legacy = str(int(home.startswith("tf_keras")))
         return {"TF_USE_LEGACY_KERAS": legacy}
 
+    def share_gpus(self) -> None:
+        # TensorFlow would take nearly all the memory of every GPU that it sees, at its first use.
+        os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
+
     def prepare_process(self, threads: int) -> None:
+        self.share_gpus()
         os.environ["TF_NUM_INTRAOP_THREADS"] = str(threads)
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import gc
 import logging
+import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from types import ModuleType
@@ -18,7 +19,14 @@ from glue_ray_magics.train.core.framework import Member
 from glue_ray_magics.train.core.messages import Cell, Wait
 from glue_ray_magics.train.data import batches
 from glue_ray_magics.train.data.sources import Convert, Source
-from glue_ray_magics.train.keras import empty_parts, inputs, refusal, required_names, tf_private
+from glue_ray_magics.train.keras import (
+    empty_parts,
+    gpus,
+    inputs,
+    refusal,
+    required_names,
+    tf_private,
+)
 from glue_ray_magics.train.keras.divided import gradients, noise, normalisation
 from glue_ray_magics.train.keras.divided.division import Division
 from glue_ray_magics.train.keras.framework import STRATEGY, KerasFramework
@@ -36,6 +44,8 @@ class KerasMember(Member):
     def __init__(self, host: Host) -> None:
         for name in ("tensorflow", "absl"):
             logging.getLogger(name).setLevel(logging.ERROR)
+        self._gpus = host.place.gpus
+        self._said: str | None = None
         self._server = Server(host)
         self._division = Division(host)
         self._loops = OwnLoops(host, self._division)
@@ -93,6 +103,11 @@ class KerasMember(Member):
         self._has_strategy = cell.modes.get(KerasFramework.name) == STRATEGY
         self._is_in_scope = self._has_strategy and cell.scope
         self._loops.cell = None if self._has_strategy else cell
+        complaint = gpus.complaint(self._gpus, self._has_strategy)
+        if complaint not in (None, self._said):
+            self._said = complaint
+            # As output, since the session shows a line that all ranks print only once.
+            print(complaint, file=sys.stderr)
         # A loop that an earlier cell left half done must not divide this one's work.
         with self._scope, self._division.of(None), self._division.running(None):
             self._enter_scope()
@@ -126,6 +141,9 @@ class KerasMember(Member):
         if tf_private.is_in_collective(filenames):
             return Wait.PEERS
         return Wait.STEP if self._has_strategy and tf_private.is_in_graph(filenames) else None
+
+    def spins_while_waiting(self) -> bool:
+        return self._has_strategy and self._server.uses_nccl
 
     def is_echo(self, error: BaseException) -> bool:
         return type(error).__module__.startswith("tensorflow") and (

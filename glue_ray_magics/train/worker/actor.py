@@ -175,6 +175,7 @@ class Worker:
         self._files.clear()
         self._rank.activity = "failed" if failure else "finished"
         self._rank.outbox.send(Finished(self._workspace.assigned(), failure))
+        self._workspace.tidy()
 
     def _execute(self, cell: Cell) -> None:
         rank, workspace = self._rank, self._workspace
@@ -215,7 +216,8 @@ class Worker:
         # Another thread in the user's code is running input or a step's Python for the cell.
         elsewhere = [line for stack in stacks.values() if (line := _user_line(stack))]
         blocked = next(filter(None, (member.wait_in(files) for member in self._members)), None)
-        if self._is_busy() or (blocked is Wait.STEP and elsewhere):
+        is_busy = self._is_busy() and not any(each.spins_while_waiting() for each in self._members)
+        if is_busy or (blocked is Wait.STEP and elsewhere):
             blocked = None
         blocked = rank.waiting or blocked
         line = elsewhere[0] if elsewhere and not blocked else _user_line(own)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import gc
 import importlib
 import os
 import threading
@@ -13,6 +14,7 @@ from typing import Any
 
 from glue_ray_magics.common import surroundings
 from glue_ray_magics.common.cloud_pickle import UnpicklableError
+from glue_ray_magics.train.core import garbage, large_arrays
 from glue_ray_magics.train.core.framework import Framework
 from glue_ray_magics.train.core.messages import RESULT, Cell, NameWanted, Returns, Snapshot
 from glue_ray_magics.train.core.packing import Fingerprint, Packed, Packer, remember_source
@@ -64,16 +66,19 @@ class Workspace:
         self._before: dict[str, Any] = {}
         self._stored: set[str] = set()
         self._result: Any = None
+        self._has_garbage = False
 
     def receive(self, cell: Cell) -> None:
         self._cell, self._stored, self._result = cell, set(), None
         self._before = dict(self.namespace)
         self.packer.unpack(cell.registrations, in_place=False)
         for name in (*cell.drop, *cell.payloads):
-            self.namespace.pop(name, None)
+            self._has_garbage |= _may_be_cyclic(self.namespace.pop(name, None))
+            self._before.pop(name, None)
             self._fingerprints.pop(name, None)
         try:
-            loaded, failed = self.packer.unpack(cell.payloads, in_place=False)
+            payloads = large_arrays.fetch(cell.payloads, self._rank)
+            loaded, failed = self.packer.unpack(payloads, in_place=False)
             self.namespace.update(loaded)
         finally:
             cell.payloads = {}
@@ -137,6 +142,17 @@ class Workspace:
             if name in self._stored or self._before.get(name, _MISSING) is not value
         }
         return {name for name in rebound - self.packer.reserved if not name.startswith("__")}
+
+    def tidy(self) -> None:
+        """After a cell: free the values that it replaced, and still know their names."""
+        self._stored = self.assigned()
+        for name in self._before.keys() - self.packer.reserved:
+            if self._before[name] is not self.namespace.get(name):
+                self._has_garbage |= _may_be_cyclic(self._before[name])
+                self._before[name] = self.namespace.get(name)
+        if self._has_garbage:
+            self._has_garbage = False
+            garbage.free()
 
     def is_new(self, value: Any) -> bool:
         return any(self.namespace[name] is value for name in self.assigned())
@@ -211,6 +227,10 @@ class Workspace:
                 except Exception:
                     assigned.discard(name)
         return Snapshot(payloads, read)
+
+
+def _may_be_cyclic(value: Any) -> bool:
+    return gc.is_tracked(value) and not isinstance(value, (types.FunctionType, types.ModuleType))
 
 
 def _is_shown(statement: ast.stmt, source: str) -> bool:

@@ -1,5 +1,6 @@
 """The embedded cluster. These tests also exercise cluster/ray_private.py."""
 
+import os
 import urllib.error
 import urllib.request
 from pathlib import Path
@@ -81,3 +82,24 @@ def test_a_node_that_dies_is_replaced_but_a_dead_head_ends_the_session(open_note
     wait_until(lambda: notebook.evaluate("len(ray.nodes())") == 3, 90, "a new node")
     head.kill()
     assert notebook.fail("import time; time.sleep(60)").ename == "SessionLostError"
+
+
+@pytest.mark.soak
+def test_ray_train_gets_the_gpus_of_idle_workers(open_notebook, tmp_path):
+    """The machine's two GPUs are made up, so they are logical ones."""
+    tool = tmp_path / "nvidia-smi"
+    tool.write_text("#!/bin/sh\necho 0 1\n")
+    tool.chmod(0o755)
+    path = f"{tmp_path}{os.pathsep}{os.environ['PATH']}"
+    notebook = open_notebook(env={"PATH": path, "HOME": str(tmp_path)})
+    assert notebook.evaluate("os.environ['TF_FORCE_GPU_ALLOW_GROWTH']", "import os") == "true"
+    assert notebook.run("%%distributed\nworld_size").value == "2"
+    trained = notebook.run(
+        "from ray.train import ScalingConfig\n"
+        "from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer\n"
+        "scaling = ScalingConfig(num_workers=2, use_gpu=True)\n"
+        "DataParallelTrainer(lambda: None, scaling_config=scaling).fit().error is None"
+    )
+    assert trained.value == "True"
+    assert "the idle %%distributed workers were stopped" in trained.stderr
+    assert notebook.run("%%distributed\nworld_size").value == "2"

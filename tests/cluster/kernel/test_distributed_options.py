@@ -37,3 +37,17 @@ def test_restarts_are_counted_in_whole_numbers():
     assert parse_options("--max-restarts=10#enough").max_restarts == 10
     with pytest.raises(SettingError, match="--max-restarts needs a whole number of at least 0"):
         parse_options("--max-restarts -1")
+
+
+def test_gpus_are_whole_or_a_share_of_one():
+    typed = ["2", "1.0", "0", "0.25", ".5"]
+    assert [parse_options(f"--gpus {each}").gpus for each in typed] == [2, 1, 0, 0.25, 0.5]
+    for each in ("1.5", "0.001", "nan", "1e-1", "half", ""):
+        with pytest.raises(SettingError, match="--gpus needs a whole number, or a share"):
+            parse_options(f"--gpus {each}")
+
+
+def test_the_minimum_is_not_above_the_number_of_workers():
+    assert parse_options("--workers 4 --min-workers=2") == Options(workers=4, min_workers=2)
+    with pytest.raises(SettingError, match="--min-workers 3 is more than --workers 2"):
+        parse_options("--min-workers 3 --workers 2")

@@ -9,14 +9,15 @@ from typing import Any
 import tensorflow as tf
 
 from glue_ray_magics.train.core.messages import Notice
-from glue_ray_magics.train.keras import tf_private
+from glue_ray_magics.train.keras import gpus, tf_private
 from glue_ray_magics.train.keras.strategy import ports
 from glue_ray_magics.train.worker.host import Host
 
 
-def communication_for(gpus: int) -> Any:
+def communication_for(gpus: float) -> Any:
+    """NCCL refuses two workers on one GPU."""
     kinds = tf.distribute.experimental.CommunicationImplementation
-    return kinds.NCCL if gpus else kinds.RING
+    return kinds.NCCL if gpus >= 1 else kinds.RING
 
 
 class Server:
@@ -26,7 +27,11 @@ class Server:
         self._rank = host.rank
         self._place = host.place
         self.strategy: Any = None
-        self.has_gpus = bool(host.place.gpus)
+        self.uses_nccl = False
+
+    @property
+    def has_gpus(self) -> bool:
+        return bool(self._place.gpus and gpus.usable())
 
     @property
     def devices(self) -> int:
@@ -36,13 +41,16 @@ class Server:
         """Every rank must call this. Returns the strategy."""
         if self.strategy is not None:
             return self.strategy
-        rank, host, gpus = self._rank, self._place.node.host, self._place.gpus
+        rank, host = self._rank, self._place.node.host
+        # All ranks must choose alike, also if only some can use their GPUs.
+        share = min(rank.exchange("starting a strategy", self._place.gpus * self.has_gpus))
+        self.uses_nccl = share >= 1
         port = ports.free_port(host)
         cluster = {"worker": rank.exchange("starting a strategy", ports.address(host, port))}
         task = {"type": "worker", "index": rank.index}
         os.environ["TF_CONFIG"] = json.dumps({"cluster": cluster, "task": task})
         options = tf.distribute.experimental.CommunicationOptions(
-            implementation=communication_for(gpus)
+            implementation=communication_for(share)
         )
         with tf_private.late_collectives():
             self.strategy = tf.distribute.MultiWorkerMirroredStrategy(communication_options=options)
