@@ -10,6 +10,7 @@ after every rank has arrived at n + 1, and so has finished reading round n.
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import mmap
 import tempfile
 from typing import Any, Callable
@@ -20,11 +21,12 @@ SLOT_BYTES = 2 * 2**20
 ALIGNMENT = 64  # bytes
 
 
-def empty_like(values: Any) -> Any:
+def aligned(size: int, dtype: Any) -> Any:
     """A flat array whose memory is aligned, so that a framework can use it where it is."""
-    memory = np.empty(values.nbytes + ALIGNMENT, np.uint8)
-    start = -memory.ctypes.data % ALIGNMENT
-    return memory[start : start + values.nbytes].view(values.dtype)
+    length = size * np.dtype(dtype).itemsize
+    memory = np.empty(length + ALIGNMENT, np.uint8)
+    start = -ctypes.addressof(ctypes.c_char.from_buffer(memory.data)) % ALIGNMENT
+    return memory[start : start + length].view(dtype)
 
 
 class SharedSum:
@@ -63,7 +65,7 @@ class SharedSum:
         return slot[:size] if size <= len(slot) else np.empty(size, dtype)
 
     def sum(self, values: Any, wait_for_all: Callable[[], object]) -> Any:
-        total = empty_like(values)
+        total = aligned(len(values), values.dtype)
         per_round = self._slots.shape[-1] // values.itemsize
         for start in range(0, len(values), per_round):
             part = total[start : start + per_round]
@@ -71,7 +73,8 @@ class SharedSum:
             slots[self._index][:] = values[start : start + per_round]
             self._rounds += 1
             wait_for_all()
-            np.add(slots[0], slots[1], out=part)
-            for slot in slots[2:]:
-                part += slot
+            with np.errstate(all="ignore"):  # A loss scale is meant to overflow now and then.
+                np.add(slots[0], slots[1], out=part)
+                for slot in slots[2:]:
+                    part += slot
         return total
