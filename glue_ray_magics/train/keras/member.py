@@ -27,7 +27,7 @@ from glue_ray_magics.train.keras import (
     required_names,
     tf_private,
 )
-from glue_ray_magics.train.keras.divided import gradients, noise, normalisation
+from glue_ray_magics.train.keras.divided import gradients, noise, normalisation, xla
 from glue_ray_magics.train.keras.divided.division import Division
 from glue_ray_magics.train.keras.framework import STRATEGY, KerasFramework
 from glue_ray_magics.train.keras.keras_patch import Patcher
@@ -61,6 +61,7 @@ class KerasMember(Member):
         gradients.install(self._division, self._loops.gradient_factor)
         empty_parts.install()
         noise.install(self._division)
+        xla.install(self._division)
         normalisation.install_fused(self._division)
         reset = tf.compat.v1.reset_default_graph
 

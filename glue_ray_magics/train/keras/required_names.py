@@ -23,7 +23,10 @@ TENSORFLOW_NAMES: Table = {
     "distribute.collective_all_reduce_strategy": "CollectiveAllReduceExtended._use_merge_call",
     "distribute.values": "DistributedVariable SyncOnReadVariable._get_cross_replica",
     "eager.context": "Context.configure_collective_ops _device_parsing_cache ._context_handle "
-    "._seed ._rng",
+    "._seed ._rng Context.function_call_options FunctionCallOptions",
+    "eager.function": "ConcreteFunction._call_flat",
+    "eager.polymorphic_function.polymorphic_function": "._jit_compile ._autograph",
+    "framework.ops": "Operation._add_control_input Operation._update_input",
     "ops.gen_random_ops": " ".join(tf_private.DRAWS),
     "ops.gen_stateless_random_ops_v2": " ".join(tf_private.DRAWS.values()),
     "ops.resource_variable_ops": "ResourceVariable ._unique_id",

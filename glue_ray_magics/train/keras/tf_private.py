@@ -10,6 +10,7 @@ import functools
 import importlib
 import sys
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from typing import Any, Callable, TypeVar
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -73,11 +74,11 @@ def as_written(function: Function) -> Function:
     return function
 
 
-def run_autographed(function: Any, *arguments: Any) -> Any:
+def run_autographed(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Call it as a `tf.function` would, with `if` and `for` on tensors, also in Keras's layers."""
     contexts = _module("autograph.core.ag_ctx")
     with contexts.ControlStatusCtx(contexts.Status.ENABLED) as context:
-        return _module("autograph.impl.api").tf_convert(function, context)(*arguments)
+        return _module("autograph.impl.api").tf_convert(function, context)(*args, **kwargs)
 
 
 @contextlib.contextmanager
@@ -100,6 +101,50 @@ def python_call_replaced(operation: Any, results: list[Any]) -> Iterator[None]:
         functions[token] = stock
         if operation.type == "EagerPyFunc":
             stock._func = inner
+
+
+def run_after(operation: Any, earlier: Any) -> None:
+    """Add a control edge between two operations of a graph that is being traced."""
+    operation._add_control_input(earlier)
+
+
+def replace_input(operation: Any, position: int, tensor: Any) -> None:
+    operation._update_input(position, tensor)
+
+
+def call_flat(function: Any, tensors: list[Any]) -> Any:
+    """Call a concrete function on plain tensors, without matching them to its signature."""
+    return function._call_flat(tensors, function.captured_inputs)
+
+
+def without_fused_kernels() -> Callable[[], AbstractContextManager[None]]:
+    """A scope for calls of a function in which TensorFlow does not merge operations itself."""
+    context = _module("eager.context").context()
+    config = context.config
+    config.graph_options.rewrite_options.remapping = config.graph_options.rewrite_options.OFF
+    wanted = _module("eager.context").FunctionCallOptions(config_proto=config)
+
+    @contextlib.contextmanager
+    def scope() -> Iterator[None]:
+        before, context.function_call_options = context.function_call_options, wanted
+        try:
+            yield
+        finally:
+            context.function_call_options = before
+
+    return scope
+
+
+def must_compile(function: Any) -> bool:
+    """Whether a `tf.function` was made with `jit_compile=True`."""
+    return bool(function._jit_compile)
+
+
+def run_python_of(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Trace a `tf.function`'s code into the present graph."""
+    if function._autograph:
+        return run_autographed(function.python_function, *args, **kwargs)
+    return function.python_function(*args, **kwargs)
 
 
 def plain_variable(options: dict[str, Any]) -> Any:

@@ -3,18 +3,24 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
+import math
 import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from enum import Enum
-from typing import Any, Callable, NamedTuple
+from typing import TYPE_CHECKING, Any, Callable
 
 import numpy as np
 import tensorflow as tf
 
-from glue_ray_magics.train.core.shared_sum import ALIGNMENT
+from glue_ray_magics.train.core.links import NO_TALLY
+from glue_ray_magics.train.core.shared_sum import ALIGNMENT, aligned
 from glue_ray_magics.train.worker.host import Host
+
+if TYPE_CHECKING:
+    from glue_ray_magics.train.keras.divided.trace import Trace
 
 Arrays = list[Any]
 
@@ -24,20 +30,6 @@ class Code(Enum):
 
     STEP = "step"  # of fit, evaluate or predict, traced for any number of rows
     LOOP = "loop"  # the body of a cell's own loop over `shard(...)`
-
-
-class Trace(NamedTuple):
-    """What the exchanges need to know of the step that is being traced."""
-
-    array: Any  # one of its inputs
-    first_rows: int | None  # of its first batch; None for Keras 2, which has one trace for all
-    scales_loss: bool
-    # Updates of metrics that wait until one is read. None where code may read their variables.
-    postponed: list[Callable[[], object]] | None
-
-    def catch_up(self) -> None:
-        while self.postponed:
-            self.postponed.pop(0)()
 
 
 def unseen_variable(numbers: Sequence[Any]) -> Any:
@@ -64,6 +56,7 @@ class Division:
         self.counts: list[int] | None = None
         self._watch: Callable[[Arrays, bool], Arrays] | None = None
         self.trace: Trace | None = None
+        self.compiles = False  # whether what is being traced is for XLA
         self._span: Any = None
         self._span_value = _ALONE
 
@@ -95,7 +88,7 @@ class Division:
         try:
             with self.running(Code.STEP):
                 yield
-                trace.catch_up()
+                trace.end()
         finally:
             self.trace = None
 
@@ -160,6 +153,10 @@ class Division:
         finally:
             self._watch = None
 
+    @property
+    def is_watched(self) -> bool:
+        return self._watch is not None
+
     def _set(self, counts: list[int] | None, span: tuple[int, int, int, int]) -> None:
         self.counts = counts
         if span != self._span_value:
@@ -177,23 +174,44 @@ class Division:
 
     def total(self, purpose: str, arrays: Arrays, factor: float = 1.0) -> Arrays:
         """Each array's sum over the ranks, after each rank has multiplied its own by `factor`."""
-        if self.counts is None:
-            return arrays
-        is_single = all(array.dtype == np.float32 for array in arrays)
-        # TensorFlow copies an array that is not aligned.
-        ends = list(itertools.accumulate(a.size + -a.size % (ALIGNMENT // 4) for a in arrays))
-        places = [slice(start, start + a.size) for start, a in zip([0, *ends], arrays)]
-        flat = self._links.buffer(ends[-1], np.float32 if is_single else np.float64)
-        for array, place, end in zip(arrays, places, ends):
-            if self.rows:
-                np.multiply(array.ravel(), factor, out=flat[place], dtype=flat.dtype)
-            flat[place.stop if self.rows else place.start : end] = 0  # No rows' mean is NaN.
-        summed = self._links.sum(purpose, flat)
-        pieces = [summed[place] for place in places]
-        return [p.reshape(a.shape).astype(a.dtype, copy=False) for p, a in zip(pieces, arrays)]
+        return self._summed(purpose, arrays, factor, NO_TALLY)[:-1]
 
     def mean(self, purpose: str, arrays: Arrays) -> Arrays:
         return self.total(purpose, arrays, self.weight)
+
+    def mean_with_tally(self, purpose: str, arrays: Arrays, tally: Any) -> Arrays:
+        """The arrays' means, and after them the sum of `tally`, which is short and flat."""
+        return self._summed(purpose, arrays, self.weight, tally)
+
+    def start_mean(self, purpose: str, arrays: Arrays, tally: Any) -> Callable[[], Arrays]:
+        """`mean_with_tally` in the background. The result waits for it."""
+        if self.counts is None:
+            return [*arrays, tally].copy
+        packing = _packing(tuple((array.shape, array.dtype) for array in arrays))
+        flat = aligned(packing.length, packing.dtype)
+        wait = self._links.start_sum(
+            purpose, *self._fill(packing, flat, arrays, self.weight, tally)
+        )
+        return lambda: packing.unpacked(*wait())
+
+    def _summed(self, purpose: str, arrays: Arrays, factor: float, tally: Any) -> Arrays:
+        if self.counts is None:
+            return [*arrays, tally]
+        packing = _packing(tuple([(array.shape, array.dtype) for array in arrays]))
+        flat = self._links.buffer(packing.length, packing.dtype)
+        filled = self._fill(packing, flat, arrays, factor, tally)
+        return packing.unpacked(*self._links.sum_with_tally(purpose, *filled))
+
+    def _fill(
+        self, packing: _Packing, flat: Any, arrays: Arrays, factor: float, tally: Any
+    ) -> tuple[Any, Any]:
+        if not self.rows:  # No rows' mean is NaN.
+            flat[:] = 0
+            return flat, np.zeros_like(tally)
+        for array, place in zip(arrays, packing.places):
+            np.multiply(array.ravel(), factor, out=flat[place], dtype=packing.dtype)
+        flat[packing.gaps] = 0
+        return flat, tally
 
     def views(self, purpose: str, value: Any) -> list[Any]:
         return [value] if self.counts is None else self._links.gather_all(purpose, value)
@@ -212,19 +230,24 @@ class Division:
     def shown_to_the_check(self, arrays: Arrays, is_sparse: bool) -> Arrays:
         return arrays if self._watch is None else self._watch(arrays, is_sparse)
 
-    def weighted_number(self, arrays: Arrays) -> Arrays:
-        """One value and its weight, as a metric would have been given them for the whole batch."""
-        if self.counts is None:
-            return arrays
-        rows = np.array(self.counts)
-        values, weights = np.array(self.views("a metric", arrays), np.float64)[rows > 0].T
-        rows = rows[rows > 0]
-        if (weights == weights[0]).all() and (weights != rows).any():
-            value, weight = np.average(values, weights=rows), weights[0]
-        else:  # It counts something, such as rows.
-            weight = weights.sum()
-            value = values @ weights / weight if weight else 0.0
-        return [np.array(new, old.dtype) for new, old in zip((value, weight), arrays)]
+
+class _Packing:
+    """Where arrays of these shapes and types lie in the one flat array that is summed."""
+
+    def __init__(self, forms: tuple[tuple[tuple[int, ...], Any], ...]) -> None:
+        self._forms = forms
+        self.dtype = np.float32 if all(dtype == np.float32 for _, dtype in forms) else np.float64
+        sizes = [math.prod(shape) for shape, _ in forms]
+        # TensorFlow copies an array that is not aligned.
+        ends = list(itertools.accumulate(size + -size % (ALIGNMENT // 4) for size in sizes))
+        self.length = ends[-1]
+        self.places = [slice(start, start + size) for start, size in zip([0, *ends], sizes)]
+        self.gaps = np.concatenate([np.arange(p.stop, end) for p, end in zip(self.places, ends)])
+
+    def unpacked(self, flat: Any, tally: Any) -> Arrays:
+        pairs = zip(self.places, self._forms)
+        return [*[flat[p].reshape(s).astype(t, copy=False) for p, (s, t) in pairs], tally]
 
 
+_packing = functools.lru_cache(maxsize=1024)(_Packing)
 _ALONE = (0, 1, 1, 0)

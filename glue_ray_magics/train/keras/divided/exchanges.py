@@ -32,7 +32,9 @@ def call(
     def write() -> Any:
         # TensorFlow orders writes to a variable, also across nested functions and branches.
         # Without that, two ranks could wait in different exchanges.
-        return division.span.assign_add(tf.zeros(4, tf.int64), read_value=False)
+        return division.span.assign_add(
+            tf.zeros(4, tf.int64), name=OPERATION_NAME, read_value=False
+        )
 
     with tf.control_dependencies([write()]):
         dtypes = [spec.dtype for spec in specs]
@@ -68,6 +70,19 @@ def mean(
         return call(division, function or average, list(given)), backward
 
     return list(tf.nest.flatten(tf.custom_gradient(forward)(*tensors)))
+
+
+def as_mean(division: Division, own: list[Any], averaged: list[Any]) -> list[Any]:
+    """Gradients that have been `averaged` some other way, with the gradient that `mean` has."""
+
+    def forward(*given: Any) -> Any:
+        def backward(*upstream: Any) -> list[Any]:
+            found = mean(division, "gradients", list(map(tf.convert_to_tensor, upstream)))
+            return [*found, *[None] * len(own)]
+
+        return list(map(tf.identity, given[len(own) :])), backward
+
+    return list(tf.nest.flatten(tf.custom_gradient(forward)(*own, *averaged)))
 
 
 def total(division: Division, purpose: str, tensors: list[Any]) -> list[Any]:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dis
 import functools
+import itertools
 import sys
 from types import CodeType
 from typing import Any, Callable
@@ -17,6 +18,7 @@ import tensorflow as tf
 from glue_ray_magics.keras_state.keras_private import ancestry
 from glue_ray_magics.train.keras import tf_private
 from glue_ray_magics.train.keras.divided import exchanges
+from glue_ray_magics.train.keras.divided.buckets import GradientExchange
 from glue_ray_magics.train.keras.divided.division import Division
 from glue_ray_magics.train.keras.divided.sparse import SparseGradient
 
@@ -28,14 +30,16 @@ def install(division: Division, tell: Callable[[CodeType], float]) -> None:
     @tf_private.as_written
     @functools.wraps(stock)
     def gradient(tape: Any, target: Any, sources: Any, *args: Any, **kwargs: Any) -> Any:
+        is_traced = division.code is not None and not tf.executing_eagerly()
+        exchange = GradientExchange(division) if is_traced else None
         if division.trace and division.trace.scales_loss and not (args or kwargs):
             result = _at_the_whole_batchs_scale(division, stock, tape, target, sources)
         else:
             result = stock(tape, target, sources, *args, **kwargs)
-        found = tf.nest.flatten(result)
+        found, variables = tf.nest.flatten(result), tf.nest.flatten(sources)
         shared = [
             position
-            for position, (source, value) in enumerate(zip(tf.nest.flatten(sources), found))
+            for position, (source, value) in enumerate(zip(variables, found))
             if value is not None and ancestry(source) & {"Variable", "KerasVariable"}
         ]
         if not shared:
@@ -43,7 +47,7 @@ def install(division: Division, tell: Callable[[CodeType], float]) -> None:
         factor = tell(sys._getframe(1).f_code)
         values = [_scaled(found[position], factor) for position in shared]
         if division.code is not None:
-            values = _combine(division, values)
+            values = _combine(division, exchange, values, [variables[n] for n in shared])
         for position, value in zip(shared, values):
             found[position] = value
         return tf.nest.pack_sequence_as(result, found)
@@ -67,10 +71,22 @@ def _scaled(gradient: Any, factor: float) -> Any:
     return gradient if factor == 1 else tf.scalar_mul(factor, gradient)
 
 
-def _combine(division: Division, gradients: list[Any]) -> list[Any]:
-    dense = [each for each in gradients if not isinstance(each, tf.IndexedSlices)]
-    if dense:
+def _combine(
+    division: Division,
+    exchange: GradientExchange | None,
+    gradients: list[Any],
+    variables: list[Any],
+) -> list[Any]:
+    is_dense = [not isinstance(each, tf.IndexedSlices) for each in gradients]
+    dense = list(itertools.compress(gradients, is_dense))
+    if dense and exchange is None:
         dense = exchanges.mean(division, "gradients", dense, division.dense_gradients)
+    elif dense and exchange is not None:
+        shapes = [tf.TensorShape(each.shape) for each in itertools.compress(variables, is_dense)]
+        sizes = [(s.num_elements() or 0) * each.dtype.size for s, each in zip(shapes, dense)]
+        dense = exchange.average(dense, sizes)
+        if division.trace is not None:
+            division.trace.note_gradients(exchange)
     combined = []
     for each in gradients:
         if isinstance(each, tf.IndexedSlices):

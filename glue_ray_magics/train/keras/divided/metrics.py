@@ -6,7 +6,6 @@ batch's values, so it may keep a maximum or anything else.
 
 from __future__ import annotations
 
-import functools
 import sys
 from types import FrameType
 from typing import Any, Callable
@@ -17,6 +16,7 @@ from glue_ray_magics.keras_state.keras_private import ancestry
 from glue_ray_magics.train.keras import tf_private
 from glue_ray_magics.train.keras.divided import exchanges, losses
 from glue_ray_magics.train.keras.divided.division import Division
+from glue_ray_magics.train.keras.divided.trace import Tally
 from glue_ray_magics.train.keras.variables import tf_variable
 
 _REDUCERS = {"Mean", "Sum", "Reduce"}
@@ -31,7 +31,7 @@ def install(division: Division, keras: Any) -> None:
     # caught only as it is looked up.
     def __getattribute__(metric: Any, name: str) -> Any:
         value = object.__getattribute__(metric, name)
-        if name == "result" and division.trace and division.code:
+        if name == "result" and division.trace and division.code and division.trace.owes(metric):
             division.trace.catch_up()
         if name != "update_state" or ancestry(metric) & _CONTAINERS:
             return value
@@ -54,11 +54,7 @@ def _divided(division: Division, metric: Any, stock: Callable[..., Any]) -> Call
         if not any(exchanges.has_rows(division, shape) for shape in shapes):
             # Keras 3 weighs each output's own loss by a static shape.
             is_static = "sample_weight" in kwargs and _is_called_by("CompileLoss", sys._getframe(1))
-            update = functools.partial(_add_numbers, division, metric, stock, arguments, is_static)
-            if division.trace is None or division.trace.postponed is None:
-                return update()
-            # The loss is noted before the backward pass, where the ranks would wait for each other.
-            return division.trace.postponed.append(update)
+            return _add_numbers(division, metric, stock, arguments, is_static)
         if _only_adds(metric):
             return _share_additions(division, metric, lambda: stock(*args, **kwargs))
         args, kwargs = exchanges.gather_arguments(division, purpose, arguments, True)
@@ -68,16 +64,62 @@ def _divided(division: Division, metric: Any, stock: Callable[..., Any]) -> Call
     return update_state
 
 
+def _share(division: Division, tally: Tally) -> Any:
+    if not tally.tensors:
+        return tally.update([])
+    if division.trace is not None and division.trace.postpone(tally):
+        return None
+    return tally.update(exchanges.total(division, "a metric", tally.tensors))
+
+
 def _add_numbers(
     division: Division, metric: Any, stock: Callable[..., Any], arguments: Any, is_static: bool
 ) -> Any:
-    args, kwargs = _whole_numbers(division, metric, arguments)
-    if is_static:
-        rows = division.all_rows()
-        weight = tf.where(division.is_like_the_first(), rows, tf.ones_like(rows))
-        kwargs = {**kwargs, "sample_weight": weight}
-    with division.running(None):
-        return stock(*args, **kwargs)
+    """For arguments that sum a part up, such as its loss."""
+    leaves = tf.nest.flatten(arguments)
+    positions = [n for n, leaf in enumerate(leaves) if isinstance(leaf, tf.Tensor)]
+    given = [tf.cast(tf.stop_gradient(leaves[n]), tf.float64) for n in positions]
+    trace = division.trace
+    rows = tf.cast(division.span[1] if trace is None else tf.shape(trace.array)[0], tf.float64)
+    is_weighted = ancestry(metric) & _REDUCERS and [each.shape.rank for each in given] == [0, 0]
+    # Otherwise integers are taken for counts, and others for means.
+    are_counts = [leaves[n].dtype.is_integer for n in positions]
+    if is_weighted:
+        terms = [_weighted_terms(given[0], given[1], rows)]
+    else:
+        terms = [each if counts else each * rows for each, counts in zip(given, are_counts)]
+        terms += [rows] if terms else []
+
+    def update(sums: list[Any]) -> Any:
+        if is_weighted:
+            sums = _weighted_number(sums[0])
+        else:
+            sums = [each if counts else each / sums[-1] for each, counts in zip(sums, are_counts)]
+        for position, whole in zip(positions, sums):
+            leaves[position] = tf.cast(whole, leaves[position].dtype)
+        args, kwargs = tf.nest.pack_sequence_as(arguments, leaves)
+        if is_static:
+            rows = division.all_rows()
+            weight = tf.where(division.is_like_the_first(), rows, tf.ones_like(rows))
+            kwargs = {**kwargs, "sample_weight": weight}
+        with division.running(None):
+            return stock(*args, **kwargs)
+
+    return _share(division, Tally(metric, terms, update))
+
+
+def _weighted_terms(value: Any, weight: Any, rows: Any) -> Any:
+    one, apart = tf.ones_like(rows), abs(weight - rows)
+    return tf.stack([one, weight, weight * weight, apart, rows, value * rows, value * weight])
+
+
+def _weighted_number(sums: Any) -> list[Any]:
+    """One value and its weight, as a metric would have been given them for the whole batch."""
+    ranks, weights, squares, apart, rows, by_rows, by_weights = tf.unstack(sums, 7)
+    # A weight that is equal on all ranks is the batch's too. Any other counts something.
+    is_constant = (ranks * squares <= weights * weights * (1 + 1e-12)) & (apart > 0)
+    value = tf.where(is_constant, by_rows / rows, tf.math.divide_no_nan(by_weights, weights))
+    return [value, tf.where(is_constant, weights / ranks, weights)]
 
 
 def _is_called_by(cls: str, frame: FrameType) -> bool:
@@ -92,6 +134,8 @@ def _only_adds(metric: Any) -> bool:
 
 
 def _share_additions(division: Division, metric: Any, update: Callable[[], Any]) -> Any:
+    if division.trace is not None and division.trace.owes(metric):
+        division.trace.catch_up()
     before = {id(variable): tf_variable(variable).read_value() for variable in metric.variables}
     with division.running(None):  # Keras 2 may have kept our wrapper inside its own.
         result = update()
@@ -99,29 +143,10 @@ def _share_additions(division: Division, metric: Any, update: Callable[[], Any])
     starts = [before.get(id(variable), 0) for variable in metric.variables]
     variables = list(map(tf_variable, metric.variables))
     added = [variable.read_value() - start for variable, start in zip(variables, starts)]
-    for variable, start, all_added in zip(
-        variables, starts, exchanges.total(division, "a metric", added)
-    ):
-        variable.assign(start + all_added, read_value=False)
+
+    def correct(sums: list[Any]) -> None:
+        for variable, start, all_added in zip(variables, starts, sums):
+            variable.assign(start + all_added, read_value=False)
+
+    _share(division, Tally(metric, added, correct))
     return result
-
-
-def _whole_numbers(division: Division, metric: Any, arguments: Any) -> Any:
-    """Arguments that sum a part up: integers are taken for counts, and others for means."""
-    leaves = tf.nest.flatten(arguments)
-    positions = [n for n, leaf in enumerate(leaves) if isinstance(leaf, tf.Tensor)]
-    given = [tf.stop_gradient(leaves[n]) for n in positions]
-    if not given:
-        return arguments
-
-    def combine(arrays: list[Any]) -> list[Any]:
-        return [
-            (division.total if array.dtype.kind in "iu" else division.mean)("a metric", [array])[0]
-            for array in arrays
-        ]
-
-    is_weighted = ancestry(metric) & _REDUCERS and [each.shape.rank for each in given] == [0, 0]
-    function = division.weighted_number if is_weighted else combine
-    for position, whole in zip(positions, exchanges.call(division, function, given)):
-        leaves[position] = whole
-    return tf.nest.pack_sequence_as(arguments, leaves)

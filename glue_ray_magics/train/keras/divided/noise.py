@@ -21,6 +21,7 @@ from glue_ray_magics.train.keras import tf_private
 from glue_ray_magics.train.keras.divided import exchanges
 from glue_ray_magics.train.keras.divided.division import Code, Division, unseen_variable
 
+_COMPILED = "glue_ray_draw"
 _PHILOX = 1
 # How far TensorFlow's random operations move their generator on, for each number drawn.
 _STRIDE = 256
@@ -32,10 +33,11 @@ def install(division: Division) -> None:
     # Taken before the stateless ones are patched, or a draw would be divided twice.
     stateful = list(tf_private.stateful_draws())
     for module, name in tf_private.stateless_draws():
-        setattr(module, name, _for_own_rows(division, getattr(module, name)))
+        setattr(module, name, _for_own_rows(division, _as_xla(division, getattr(module, name))))
     for module, name, stateless in stateful:
         stock = getattr(module, name)
-        setattr(module, name, _for_own_rows(division, _repeatable(division, stock, stateless)))
+        repeatable = _repeatable(division, stock, _as_xla(division, stateless))
+        setattr(module, name, _for_own_rows(division, repeatable))
     cls, name = tf.random.Generator, tf_private.GENERATOR_ADVANCE
     advance = getattr(cls, name)
 
@@ -46,6 +48,30 @@ def install(division: Division) -> None:
         )
 
     setattr(cls, name, advance_for_the_whole_batch)
+
+
+def is_draw(operation: Any) -> bool:
+    return bool(operation.type.startswith("StatelessRandom") or _COMPILED in operation.name)
+
+
+def _as_xla(division: Division, stock: Callable[..., Any]) -> Callable[..., Any]:
+    """XLA makes other floats from a seed than TensorFlow does.
+
+    In a compiled step it must make them always, also in a run that TensorFlow does not compile.
+    """
+
+    @tf_private.as_written
+    @functools.wraps(stock)
+    def draw(shape: Any, *args: Any, **kwargs: Any) -> Any:
+        if not division.compiles or tf.executing_eagerly():
+            return stock(shape, *args, **kwargs)
+        with tf.name_scope(_COMPILED):
+            compiled = tf.function(
+                lambda: stock(shape, *args, **kwargs), autograph=False, jit_compile=True
+            )
+            return tf.ensure_shape(compiled(), _static(shape))
+
+    return draw
 
 
 def _static(shape: Any) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 from collections.abc import Iterator
 from typing import Any, Callable
@@ -13,9 +14,10 @@ import tensorflow as tf
 from glue_ray_magics.keras_state.keras_private import STEP_CACHE, ancestry, keras_version_of
 from glue_ray_magics.train.data import batches
 from glue_ray_magics.train.keras import inputs, tf_private
-from glue_ray_magics.train.keras.divided import exchanges
-from glue_ray_magics.train.keras.divided.division import Division, Trace
+from glue_ray_magics.train.keras.divided import exchanges, noise, xla
+from glue_ray_magics.train.keras.divided.division import Division
 from glue_ray_magics.train.keras.divided.losses import is_from_keras
+from glue_ray_magics.train.keras.divided.trace import Trace, Traits
 from glue_ray_magics.train.keras.fitting import new_variables, static_rows
 from glue_ray_magics.train.keras.fitting.orders import Form, Kind
 from glue_ray_magics.train.keras.own_loops import OwnLoops
@@ -58,11 +60,16 @@ class Step:
         has_plain_optimizer = is_from_keras(type(optimizer)) and not self.scales_loss
         hides = not has_own_code and first_rows is None and has_plain_optimizer
         hidden: list[Any] = []
+        traits = Traits(first_rows, self.scales_loss, not has_own_code)
+        compiles = xla.is_asked_for(model)
 
         def run(*arrays: Any) -> Any:
             scope = new_variables.hidden(hidden) if hides else contextlib.nullcontext()
-            trace = Trace(arrays[0], first_rows, self.scales_loss, None if has_own_code else [])
-            with scope, division.tracing(trace):
+            with (
+                scope,
+                xla.scope(division, compiles),
+                division.tracing(Trace(division, arrays[0], traits)),
+            ):
                 return _trace_step(model, form.kind, nested(form.nesting, list(arrays)))
 
         with loops.stepping(model), static_rows.readers() as self.static_readers:
@@ -71,7 +78,12 @@ class Step:
             if hidden and (self.has_noise or self.unrepeatable_operation):
                 self._trace(run)
         self.is_keras_own = not has_own_code and not any(map(_calls_python, self._operations))
-        self._executor = "SINGLE_THREADED_EXECUTOR" if self._suits_one_thread() else None
+        executor = "SINGLE_THREADED_EXECUTOR" if self._suits_one_thread() else None
+        self._options: Callable[[], Any]
+        self._options = functools.partial(tf.experimental.function_executor_type, executor)
+        if compiles:  # A merged operation loses its mark for XLA.
+            self._options = tf_private.without_fused_kernels()
+        self._is_dense = not any(layout.kind for layout in form.layouts)
         by_handle = {id(variable.handle): variable for variable in self._function.variables}
         by_handle.pop(id(division.span.handle), None)
         # In the order of their first use, which is the same on every rank.
@@ -92,9 +104,11 @@ class Step:
 
     def run(self, arrays: list[Any], counts: list[int] | None, in_blocks: bool = False) -> Any:
         """With no `counts`, the arrays are the whole batch."""
-        executor = tf.experimental.function_executor_type(self._executor)
-        with self._division.for_a_step(counts, in_blocks), executor:
-            return self._function(*map(inputs.as_tensor, arrays, self._specs))
+        with self._division.for_a_step(counts, in_blocks), self._options():
+            tensors = list(map(inputs.as_tensor, arrays, self._specs))
+            if self._is_dense:
+                return tf_private.call_flat(self._function, tensors)
+            return self._function(*tensors)
 
     @property
     def unrepeatable_operation(self) -> str | None:
@@ -102,7 +116,7 @@ class Step:
 
     @property
     def has_noise(self) -> bool:
-        return any(each.type.startswith("StatelessRandom") for each in self._operations)
+        return any(map(noise.is_draw, self._operations))
 
     @property
     def is_coarse(self) -> bool:
@@ -155,4 +169,7 @@ def run_whole(model: Any, kind: Kind, loops: OwnLoops) -> Any:
                 return method_of(model, kind)(data)
             return _trace_step(model, kind, data)
 
-    return run if model.run_eagerly else tf.function(run, autograph=False, reduce_retracing=True)
+    if model.run_eagerly:
+        return run
+    compiles = xla.is_asked_for(model) or None
+    return tf.function(run, autograph=False, reduce_retracing=True, jit_compile=compiles)

@@ -12,7 +12,7 @@ import tensorflow as tf
 from glue_ray_magics.train.core.messages import Progress
 from glue_ray_magics.train.errors import DataError
 from glue_ray_magics.train.keras import inputs, tf_private
-from glue_ray_magics.train.keras.fitting import orders, static_rows
+from glue_ray_magics.train.keras.fitting import orders, read_ahead
 from glue_ray_magics.train.keras.fitting.course import Course
 from glue_ray_magics.train.keras.fitting.leader import Leader, Plan
 from glue_ray_magics.train.keras.fitting.orders import Kind
@@ -115,11 +115,10 @@ class Epochs:
 
     def _read(self, kind: Kind, source: Any, declared: Any) -> Batch | None:
         """None if a feed's epoch has ended before Keras's."""
-        rows, data = self._call.rows, next(source)
+        rows = self._call.rows
         if kind not in rows.feeds:
-            batch = rows.batch_of(data)
-            static_rows.note_what_is_known(batch, declared)
-            return batch
+            return read_ahead.next_batch(rows, source, declared)
+        next(source)
         is_first = kind in self._fresh
         self._fresh.discard(kind)
         self.leader.order(orders.Advance(kind, is_first))
