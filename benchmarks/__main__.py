@@ -12,5 +12,5 @@ print(
     ", ".join(f"{name} {version(name)}" for name in ("ray", "ipykernel", "tensorflow")),
     flush=True,
 )
-for name in ("cells", "transfers", "training", "recovery", "memory", "remote", "glue"):
+for name in ("cells", "transfers", "training", "scaling", "recovery", "memory", "remote", "glue"):
     subprocess.run([sys.executable, "-u", "-m", f"benchmarks.{name}"], check=True)

@@ -12,6 +12,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 BATCH = 128  # 64 rows on each of two workers
 EPOCHS = 3
+WIDE_STEPS = 25
 
 
 def digits(rows=6400):
@@ -41,14 +42,39 @@ def tutorial_network():
     return model
 
 
-def timed_fit(model, x, y, batch_size):
+def timed_fit(model, x, y, batch_size, epochs=EPOCHS):
     """Rows per second after the first epoch, which is spent tracing; and each epoch's loss."""
     ends = []
     clock = tf.keras.callbacks.LambdaCallback(
         on_epoch_end=lambda *_: ends.append(time.perf_counter())
     )
-    history = model.fit(x, y, batch_size, EPOCHS, verbose=0, callbacks=[clock], shuffle=False)
-    return len(x) * (EPOCHS - 1) / (ends[-1] - ends[0]), history.history["loss"]
+    history = model.fit(x, y, batch_size, epochs, verbose=0, callbacks=[clock], shuffle=False)
+    return len(x) * (epochs - 1) / (ends[-1] - ends[0]), history.history["loss"]
+
+
+def wide_step(batch_size):
+    """Seconds for a step of five layers of 1,000 by 1,000 weights."""
+    layers = [tf.keras.layers.Dense(1000, "tanh") for _ in range(5)]
+    model = tf.keras.Sequential([tf.keras.Input((1000,)), *layers])
+    model.compile("adam", "mse")
+    x = np.random.default_rng(0).random((WIDE_STEPS * batch_size, 1000), "float32")
+    return batch_size / timed_fit(model, x, x, batch_size, epochs=2)[0]
+
+
+def bytes_per_step(x, y):
+    """For each rank: what a long fit sends beyond a short one, by the steps that it has more."""
+    from unittest import mock
+
+    from glue_ray_magics.train.core.links import Links
+
+    model, sent = tutorial_network(), []
+    with mock.patch.object(Links, "connect", autospec=True, side_effect=Links.connect) as connect:
+        for steps in (2, 2, 22):
+            model.fit(x[: steps * BATCH], y[: steps * BATCH], BATCH, verbose=0)
+            links = connect.call_args.args[0]
+            sent.append(links.sent_bytes)
+    short, long = np.diff(sent)
+    return links.gather_all("bytes", (long - short) / 20)
 
 
 def short_training(x, y):
@@ -86,6 +112,12 @@ class Rival:
     def fit_together(self):
         with self.strategy.scope():
             return timed_fit(tutorial_network(), *digits(), BATCH)
+
+    def fit_whole(self):
+        return timed_fit(tutorial_network(), *digits(), BATCH)
+
+    def wide_step(self, batch_size):
+        return wide_step(batch_size)
 
     def fit_alone(self, index):
         x, y = digits()
