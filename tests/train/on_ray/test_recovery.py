@@ -132,27 +132,29 @@ def seeds():
 @pytest.mark.parametrize("seed", seeds())
 def test_a_death_at_any_moment_leaves_an_undisturbed_runs_result(shell, cluster, seed):
     """By its seed, a run loses either rank, or a whole node, under either Keras."""
-    chance, victim = random.Random(seed), ["rank 0", "rank 1", "node"][seed % 3]
+    chance, victim = random.Random(seed), [0, 1, "node"][seed % 3]
     shell.run("import keras" if seed % 2 else "from tensorflow import keras")
     kind = chance.choice(["arrays", "pipeline", "sequence", "generator"])
     options = "--workers 3" if seed % 5 == 0 else ""
-    source = disturbed.cell(kind, "pass", "on_epoch_begin", epochs=40)
+    source = disturbed.cell(kind, "pass", "on_epoch_begin", epochs=25)
     wanted = disturbed.undisturbed(shell, source)
-    pids = shell.on_ranks("os.getpid()", options)
+    where = "(os.getpid(), ray.get_runtime_context().get_node_id())"
+    workers, node = shell.on_ranks(where, options), next(iter(cluster.worker_nodes))
+    doomed = [w for w in workers if w[1] == node.node_id] if victim == "node" else [workers[victim]]
 
     def kill():
         time.sleep(chance.uniform(0, 0.1))
+        for pid, _ in doomed:  # A node's workers would outlive its raylet by a second.
+            os.kill(pid, signal.SIGKILL)
         if victim == "node":
-            cluster.remove_node(next(iter(cluster.worker_nodes)), allow_graceful=False)
-        else:
-            os.kill(pids[int(victim[-1])], signal.SIGKILL)
+            cluster.remove_node(node, allow_graceful=False)
 
-    killer = once_logged(chance.randrange(1, 15), kill)
+    killer = once_logged(chance.randrange(1, 10), kill)
     try:
         outcome = shell.run(f"%%distributed {options}\n{source}")
     finally:
         killer.join()
         if victim == "node":
             add_node(cluster)
-    assert "The cell goes on with" in outcome.err
+    assert "(restart 1 of 3)" in outcome.err
     disturbed.assert_as_undisturbed(shell, wanted)
