@@ -32,7 +32,7 @@ ARRAY_CELL = """%%distributed
 model = keras.Sequential([keras.Input((1000,)), keras.layers.Dense(1)])
 model.compile("sgd", "mse")
 steps = []
-note = keras.callbacks.LambdaCallback(on_batch_end=lambda *_: steps.append(time.time()))
+note = keras.callbacks.LambdaCallback(on_batch_end=lambda batch, logs: steps.append(time.time()))
 model.fit(rows, labels, batch_size=4096, verbose=0, callbacks=[note])
 """
 
