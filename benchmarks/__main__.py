@@ -12,5 +12,6 @@ print(
     ", ".join(f"{name} {version(name)}" for name in ("ray", "ipykernel", "tensorflow")),
     flush=True,
 )
-for name in ("cells", "transfers", "training", "scaling", "recovery", "memory", "remote", "glue"):
+TRAINING = ("training", "scaling", "input", "recovery", "memory")
+for name in ("cells", "transfers", *TRAINING, "remote", "glue"):
     subprocess.run([sys.executable, "-u", "-m", f"benchmarks.{name}"], check=True)

@@ -54,6 +54,12 @@ class Mailbox:
                 self._changed.wait(WAKE_SECONDS)
             return self._values.pop(key)
 
+    def take_all(self, wanted: Callable[[Any], bool], seconds: float = 0) -> list[Any]:
+        """The values under the `wanted` keys. It waits this long for there to be one."""
+        with self._changed:
+            keys = self._changed.wait_for(lambda: list(filter(wanted, self._values)), seconds)
+            return [self._values.pop(key) for key in keys]
+
     def keep_only(self, wanted: Callable[[Any], bool]) -> None:
         with self._changed:
             self._values = {key: value for key, value in self._values.items() if wanted(key)}

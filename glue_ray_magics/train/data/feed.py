@@ -1,12 +1,14 @@
 """Shares a source's rows among the ranks: each row once, and equally many steps on every rank.
 
-Rows in memory are cut by position, in an order that all ranks draw from one seed. A stream is read
-by rank 0 alone and dealt out, because two readers of a shuffled pipeline would not agree. Where
-each rank has rows of its own, those that run out take empty steps until all are done.
+Rows in memory are cut by position, in an order that all ranks draw from one seed. So are a Ray
+dataset's, a window at a time. A stream is read by rank 0 alone and dealt out, because two readers
+of a shuffled pipeline would not agree. Where each rank has rows of its own, those that run out take
+empty steps until all are done. In all other cases the batches depend only on the seed and the pass.
 """
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
 import queue
@@ -20,7 +22,8 @@ from typing import Any, Callable
 import numpy as np
 
 from glue_ray_magics.train.core.rank import WAKE_SECONDS, Rank
-from glue_ray_magics.train.data import batches, sources
+from glue_ray_magics.train.data import batches, blocks, sources, windows
+from glue_ray_magics.train.data.blocks import RayRows, Window
 from glue_ray_magics.train.errors import DataError
 
 DEFAULT_BATCH_SIZE = 32
@@ -73,6 +76,10 @@ def widen(first: Any, second: Any) -> Any:
         return Layout(dtype, shape, one.kind, one.form)
 
     return first if first == second else batches.each(merge, first, second)
+
+
+def _as_laid_out(array: Any, layout: Layout) -> Any:
+    return array if layout.dtype == "string" else array.astype(layout.dtype, copy=False)
 
 
 def endless(purpose: str) -> DataError:
@@ -178,10 +185,12 @@ class Feed:
         source = self._source
         if isinstance(source, sources.Arrays):
             return self._own_rows(source) if self.is_own else self._shared_rows(source)
+        if isinstance(source, RayRows):
+            return self._from_blocks(source)
         if self.is_own or isinstance(source, sources.Divided):
             return self._own_stream(source)
-        channel = self._rank.count("stream")
-        return self._deal(source, channel) if self._rank.is_chief else self._be_dealt(channel)
+        channel, seed = self._rank.count("stream"), self._next_seed()
+        return self._deal(source, channel, seed) if self._rank.is_chief else self._be_dealt(channel)
 
     def _order(self, rows: int, seed: Any) -> Any:
         return np.arange(rows) if seed is None else np.random.default_rng(seed).permutation(rows)
@@ -202,6 +211,40 @@ class Feed:
             start, sizes = self._mine(counts, self._rank.index)
             parts = [batches.take(source.batch, part) for part in batches.cut(rows, sizes, start)]
             yield Step(parts, counts, self._layout)
+
+    def _from_blocks(self, source: RayRows) -> Generator[Step, None, None]:
+        index, seed = self._rank.index, self._next_seed()
+
+        def shares(rows: int) -> Iterator[tuple[int, list[int], list[int]]]:
+            """For each step of a window: where this rank's rows start, their counts, and all."""
+            for offset in range(0, rows, self._batch_size):
+                counts = batches.split_evenly(min(self._batch_size, rows - offset), self._replicas)
+                start, sizes = self._mine(counts, index)
+                yield offset + start, sizes, counts
+
+        def load(window: Window) -> Any:
+            order = self._order(window.rows, window.seed)
+            mine = [order[start : start + sum(sizes)] for start, sizes, _ in shares(window.rows)]
+            return source.rows_at(window, np.concatenate(mine))
+
+        plan = source.windows(self._batch_size, seed)
+        with contextlib.closing(windows.loaded(self._rank, plan, load, layout_of)) as each_window:
+            for window, rows, layouts in each_window:
+                self._take_layouts(layouts)
+                if rows is not None:
+                    rows = batches.each(_as_laid_out, rows, self._layout)
+                taken = 0
+                for _, sizes, counts in shares(window.rows):
+                    parts = self._nothing() if rows is None else batches.cut(rows, sizes, taken)
+                    taken += sum(sizes)
+                    yield Step(parts, counts, self._layout)
+
+    def _take_layouts(self, layouts: list[Any]) -> None:
+        """A column may have whole numbers in one rank's rows, and fractions in another's."""
+        for layout in layouts:
+            self._layout = widen(self._layout or layout, layout)
+        if any(None in layout.shape for layout in batches.leaves(self._layout)):
+            raise DataError(blocks.UNEVEN_ROWS)
 
     def _own_rows(self, source: sources.Arrays) -> Generator[Step, None, None]:
         order, total = self._order(source.rows, self._next_seed()), sum(self._rows)
@@ -257,7 +300,7 @@ class Feed:
                 return
             yield from packet
 
-    def _deal(self, source: sources.Stream, channel: int) -> Generator[Step, None, None]:
+    def _deal(self, source: sources.Stream, channel: int, seed: Any) -> Generator[Step, None, None]:
         packets: queue.Queue[list[Step] | BaseException] = queue.Queue(maxsize=2)
         closed = threading.Event()
         send = self._rank.sender()
@@ -272,7 +315,8 @@ class Feed:
 
         def read() -> None:
             try:
-                stream = source.read(self._batch_size, self._random)
+                random = None if seed is None else np.random.default_rng(seed)
+                stream = source.read(self._batch_size, random)
                 for number, hands in enumerate(self._packets(stream, closed.is_set)):
                     for other in range(1, self._rank.size):
                         send(other, ("stream", channel, number), hands[other])

@@ -12,6 +12,7 @@ from glue_ray_magics.common.cloud_pickle import UnpicklableError
 from glue_ray_magics.train.core.framework import Member
 from glue_ray_magics.train.core.rank import Rank
 from glue_ray_magics.train.data import batches, sources
+from glue_ray_magics.train.data.blocks import RayRows
 from glue_ray_magics.train.data.feed import Feed
 from glue_ray_magics.train.data.sources import Convert
 from glue_ray_magics.train.errors import DataError
@@ -67,17 +68,14 @@ def shard(
     """`convert` takes the place of `features` and `label`, for columns that need more work."""
     if batch_size is not None:
         sources.check_batch_size(batch_size)
-    if isinstance(data, (str, os.PathLike)):
-        import ray.data
-
-        data = ray.data.read_parquet(os.fspath(data)) if rank.is_chief else sources.OnChief()
+    is_path = isinstance(data, (str, os.PathLike))
     by_name = convert is not None or features is not None or _are_names(label)
     convert = convert or _selector(features, label)
     offers = (m.source_of(data, batch_size, convert if by_name else None) for m in members)
     source = next(filter(None, offers), None)
     if source is not None:
         batch_size = None  # The framework has batched it.
-    elif sources.is_ray_dataset(data) or sources.is_table(data) or by_name:
+    elif is_path or sources.is_ray_dataset(data) or sources.is_table(data) or by_name:
         if label is not None and not _are_names(label):
             raise DataError("For a table, give label= the name of a column.")
         source = _table_source(data, convert)
@@ -88,8 +86,10 @@ def shard(
 
 
 def _table_source(data: Any, convert: Convert) -> sources.Source:
+    if isinstance(data, (str, os.PathLike)):
+        return RayRows(os.fspath(data), convert)
     if sources.is_ray_dataset(data):
-        return sources.RayRows(data, convert)
+        return RayRows(data, convert)
     return sources.Arrays(convert(sources.columns_of(data)))
 
 

@@ -2,25 +2,17 @@
 
 from __future__ import annotations
 
-import logging
 import numbers
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from typing import Any, Callable, Union
 
-import numpy as np
-
 from glue_ray_magics.train.data import batches
+from glue_ray_magics.train.data.blocks import RayRows
 from glue_ray_magics.train.errors import DataError
 
-# A stream is shuffled within a window of this size, which is all of it that rank 0 holds.
-WINDOW_BYTES = 64 * 2**20
 # Turns named columns into a batch: `(x,)`, `(x, y)` or `(x, y, weights)`.
 Convert = Callable[[Mapping[str, Any]], Any]
-
-
-class OnChief:
-    """Stands, on the other ranks, for a Ray dataset that only rank 0 opened."""
 
 
 class Arrays:
@@ -74,58 +66,11 @@ class Batches(Stream):
         return (item for item in self._iterable)
 
 
-class RayRows(Stream):
-    """A Ray dataset, streamed."""
-
-    def __init__(self, dataset: Any, convert: Convert) -> None:
-        self._dataset = dataset
-        self._convert = convert
-
-    def read(self, batch_size: int, random: Any) -> Iterator[Any]:
-        window: list[Any] = []
-        size = 0
-        for block in self._blocks():
-            window.append(block)
-            size += sum(array.nbytes for array in batches.leaves(block))
-            if random is None or size >= WINDOW_BYTES:
-                rest = yield from _in_batches(batches.join(window), batch_size, random)
-                window, size = [rest], 0
-        if window:
-            rest = yield from _in_batches(batches.join(window), batch_size, random)
-            if batches.count_rows(rest):
-                yield rest
-
-    def _blocks(self) -> Iterator[Any]:
-        import ray.data
-
-        logging.getLogger("ray.data").setLevel(logging.ERROR)
-        current = getattr(ray.data, "DataContext", ray.data.context.DatasetContext).get_current()
-        for context in (current, getattr(self._dataset, "context", current)):
-            context.enable_progress_bars = False
-            context.print_on_execution_start = False
-            context.execution_options.preserve_order = True
-        for block in self._dataset.iter_batches(batch_size=None, batch_format="numpy"):
-            columns = block if isinstance(block, Mapping) else {"data": block}
-            if any(len(values) for values in columns.values()):
-                yield self._convert(columns)
-
-
-Source = Union[Arrays, Stream, Divided]
-
-
-def _in_batches(rows: Any, batch_size: int, random: Any) -> Any:
-    """Yields the full batches, and returns what is left."""
-    count = batches.count_rows(rows)
-    order = np.arange(count) if random is None else random.permutation(count)
-    full = count - count % batch_size
-    for start in range(0, full, batch_size):
-        yield batches.take(rows, order[start : start + batch_size])
-    return batches.take(rows, order[full:])
+Source = Union[Arrays, Stream, Divided, RayRows]
 
 
 def is_ray_dataset(value: Any) -> bool:
-    from_ray = type(value).__module__.startswith("ray.")
-    return isinstance(value, OnChief) or (from_ray and hasattr(value, "iter_batches"))
+    return type(value).__module__.startswith("ray.") and hasattr(value, "iter_batches")
 
 
 def is_table(value: Any) -> bool:

@@ -7,13 +7,15 @@ The private names of TensorFlow that this needs are all here.
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import importlib
+import os
 import uuid
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Callable
 
 from glue_ray_magics.common.cloud_pickle import UnpicklableError
 from glue_ray_magics.train.keras import shuffles
@@ -22,6 +24,7 @@ from glue_ray_magics.train.keras.shuffles import Shuffle
 # Each process numbers its traced functions from zero, so one that leaves gets this in its name.
 _MARK = "_sent_"
 _SUFFIX = _MARK + uuid.uuid4().hex[:8]
+MOST_BYTES = 512 * 2**20  # of a pipeline whose graph is edited
 _CHANGING = ("VarHandleOp", "MutableHashTable", "MutableDenseHashTable", "AnonymousMutable")
 
 
@@ -60,14 +63,10 @@ def rebuild(parts: Portable, element_spec: Any) -> Any:
     data = parts.graph
     if parts.variables or parts.callables or parts.shuffles:
         graph = tf.compat.v1.GraphDef.FromString(data)
-        tokens = {old: _python_functions().insert(call) for old, call in parts.callables.items()}
-        for node in _python_calls(graph):
-            node.attr["token"].s = tokens[node.attr["token"].s].encode()
+        _tie_in_callables(graph, parts.callables)
+        _tie_in_variables(graph, parts.variables)
         for node in graph.node:
-            if node.name in parts.variables:
-                handle = _components(parts.variables[node.name])[0].handle
-                node.attr["value"].tensor.ParseFromString(tf.io.serialize_tensor(handle).numpy())
-            elif node.name in parts.shuffles:
+            if node.name in parts.shuffles:
                 node.attr["value"].tensor.CopyFrom(parts.shuffles[node.name].handle)
         data = graph.SerializeToString()
     variant = tf.raw_ops.DatasetFromGraph(graph_def=data)
@@ -79,6 +78,114 @@ def rebuild(parts: Portable, element_spec: Any) -> Any:
     return dataset
 
 
+def _tie_in_callables(graph: Any, callables: dict[bytes, Any]) -> None:
+    tokens = {old: _python_functions().insert(call) for old, call in callables.items()}
+    for node in _python_calls(graph):
+        node.attr["token"].s = tokens[node.attr["token"].s].encode()
+
+
+def _tie_in_variables(graph: Any, variables: dict[str, Any]) -> None:
+    import tensorflow as tf
+
+    for node in graph.node:
+        if node.name in variables:
+            handle = _components(variables[node.name])[0].handle
+            node.attr["value"].tensor.ParseFromString(tf.io.serialize_tensor(handle).numpy())
+
+
+def graph_of(dataset: Any) -> Any:
+    import tensorflow as tf
+
+    policy = tf.data.experimental.ExternalStatePolicy.IGNORE
+    data = dataset._as_serialized_graph(strip_device_assignment=True, external_state_policy=policy)
+    graph = tf.compat.v1.GraphDef.FromString(data.numpy())
+    for node in _python_calls(graph):
+        node.device = ""  # TensorFlow's stripping leaves a `py_function` a malformed one
+    return graph
+
+
+def live_graph(dataset: Any) -> Any:
+    """A graph to edit and run in this process, or a text that says why there is none.
+
+    It shares the pipeline's variables, caches and seed generators. It is None without a `map`.
+    """
+    import tensorflow as tf
+
+    steps = list(_steps(dataset))
+    arrived = [_known[step].graph for step in steps if step in _known and not step._inputs()]
+    names = (type(step).__name__ for step in steps)
+    if not any("Map" in name for name in names) and not any(b"MapDataset" in g for g in arrived):
+        return None
+    # A graph holds a copy of the pipeline's arrays.
+    tensors = [tensor for step in steps for tensor in vars(step).get("_tensors", ())]
+    size = sum(tensor.shape.num_elements() * tensor.dtype.size for tensor in tensors)
+    if size + sum(map(len, arrived)) > MOST_BYTES:
+        return f"its arrays take over {MOST_BYTES >> 20} MB"
+    try:
+        graph = graph_of(dataset)
+    except tf.errors.OpError:
+        return "TensorFlow cannot serialise it"
+    _rename_functions(graph, _sent_name)
+    _tie_in_variables(graph, _cut_out_variables(graph, _captured_variables(dataset)))
+    if any(node.op.startswith(_CHANGING) for node in graph.node):
+        return "it uses a table or a variable that may change"
+    return graph
+
+
+def from_graph(graph: Any, element_spec: Any, owners: list[Any]) -> Any:
+    """`owners` are the pipelines whose functions and resources the graph names."""
+    import tensorflow as tf
+
+    variant = tf.raw_ops.DatasetFromGraph(graph_def=graph.SerializeToString())
+    dataset = tf.data.experimental.from_variant(variant, element_spec)
+    _owners[dataset] = owners
+    return dataset
+
+
+def callables_of(nodes: Iterable[Any]) -> dict[bytes, Any]:
+    """The Python functions that these nodes call, by their tokens."""
+    tokens = (node.attr["token"].s for node in nodes if "PyFunc" in node.op)
+    return {token: _python_functions().get(token.decode()) for token in tokens}
+
+
+@contextlib.contextmanager
+def adopted(graph: Any, callables: dict[bytes, Any]) -> Iterator[None]:
+    """Changes a graph to call these. A pipeline that is built inside this may import it."""
+    # Under names that this process has not used, since it would keep an earlier function.
+    suffix = uuid.uuid4().hex[:8]
+    _rename_functions(graph, lambda name: f"{name}_{suffix}")
+    _tie_in_callables(graph, callables)
+    context = importlib.import_module("tensorflow.python.eager.context").context()
+    with contextlib.ExitStack() as stack:
+        for function in graph.library.function:
+            context.add_function_def(function)
+            stack.callback(context.remove_function, function.signature.name)
+        yield
+
+
+def is_stateful(operation: str) -> bool:
+    registry = importlib.import_module("tensorflow.python.framework.op_def_registry")
+    return bool(registry.get(operation).is_stateful)
+
+
+def untuned(dataset: Any) -> Any:
+    """On a busy core, the end of a pass waits for the autotuner's next turn, which takes seconds.
+
+    Without it, `AUTOTUNE` means a call for each thread, and a buffer that grows when it runs dry.
+    """
+    import tensorflow as tf
+
+    options = tf.data.Options()
+    options.autotune.enabled = False
+    return dataset.with_options(options)
+
+
+def cores() -> int:
+    """As many as TensorFlow gives a pipeline threads."""
+    affinity = getattr(os, "sched_getaffinity", None)
+    return len(affinity(0)) if affinity else os.cpu_count() or 1
+
+
 def reduce_generator_state(state: Any) -> Any:
     """What `from_generator` keeps holds a lock and open iterators, which stay behind."""
     return type(state), (state._generator,)
@@ -87,30 +194,33 @@ def reduce_generator_state(state: Any) -> Any:
 def _take_apart(dataset: Any) -> Portable:
     import tensorflow as tf
 
-    policy = tf.data.experimental.ExternalStatePolicy.IGNORE
     try:
-        data = dataset._as_serialized_graph(
-            strip_device_assignment=True, external_state_policy=policy
-        ).numpy()
+        graph = graph_of(dataset)
     except tf.errors.OpError as error:
         raise _stuck("TensorFlow cannot serialise") from error
-    graph = tf.compat.v1.GraphDef.FromString(data)
-    _rename_functions(graph)
+    _rename_functions(graph, _sent_name)
     parts = Portable(b"", captures=_captured_variables(dataset))
     parts.has_resources = any("HashTable" in n.op or n.op == "VarHandleOp" for n in graph.node)
     parts.variables = _cut_out_variables(graph, parts.captures)
     parts.shuffles = shuffles.cut_out(graph, dataset)
-    for node in _python_calls(graph):
-        node.device = ""  # TensorFlow's stripping leaves a `py_function` a malformed one
-        token = node.attr["token"].s
-        parts.callables[token] = _python_functions().get(token.decode())
-        if parts.callables[token] is None:
-            raise _stuck("calls Python code which no longer exists")
+    shuffles.write_in_fixed_seeds(graph)
+    _forget_resources(graph)
+    parts.callables = callables_of(_nodes(graph))
+    if any(call is None for call in parts.callables.values()):
+        raise _stuck("calls Python code which no longer exists")
     if any(node.op.startswith(_CHANGING) for node in graph.node):
         constants = (n.attr["value"].SerializeToString() for n in graph.node if n.op == "Const")
         parts.contents = hashlib.sha1(b"".join(constants), usedforsecurity=False).digest()
     parts.graph = graph.SerializeToString()
     return parts
+
+
+def _forget_resources(graph: Any) -> None:
+    """Each process numbers caches and generators from zero, and would find its own by the name."""
+    nodes = {node.name: node for node in graph.node}
+    for node in graph.node:
+        if node.op in ("CacheDatasetV2", "RandomDatasetV2"):
+            nodes[node.input[2]].attr["value"].tensor.resource_handle_val[0].name = "none"
 
 
 def _stuck(reason: str) -> UnpicklableError:
@@ -132,7 +242,7 @@ def _python_calls(graph: Any) -> list[Any]:
     return [node for node in _nodes(graph) if "PyFunc" in node.op]
 
 
-def _functions_called(node: Any) -> Iterator[Any]:
+def functions_called(node: Any) -> Iterator[Any]:
     for value in node.attr.values():
         yield from [value.func] if value.HasField("func") else value.list.func
 
@@ -141,13 +251,13 @@ def _sent_name(name: str) -> str:
     return name if _MARK in name else name + _SUFFIX
 
 
-def _rename_functions(graph: Any) -> None:
-    names = {f.signature.name: _sent_name(f.signature.name) for f in graph.library.function}
+def _rename_functions(graph: Any, rename: Callable[[str], str]) -> None:
+    names = {f.signature.name: rename(f.signature.name) for f in graph.library.function}
     for function in graph.library.function:
         function.signature.name = names[function.signature.name]
     for node in _nodes(graph):
         node.op = names.get(node.op, node.op)
-        for called in _functions_called(node):
+        for called in functions_called(node):
             called.name = names.get(called.name, called.name)
 
 
@@ -155,12 +265,18 @@ def _components(variable: Any) -> Any:
     return getattr(variable, "values", (variable,))
 
 
-def _captured_variables(dataset: Any) -> dict[str, list[Any]]:
-    """The variables that each of a pipeline's functions takes, in the order that it does."""
-    found, pending = {}, [dataset]
+def _steps(dataset: Any) -> Iterator[Any]:
+    pending = [dataset]
     while pending:
         step = pending.pop()
         pending += step._inputs()
+        yield step
+
+
+def _captured_variables(dataset: Any) -> dict[str, list[Any]]:
+    """The variables that each of a pipeline's functions takes, in the order that it does."""
+    found = {}
+    for step in _steps(dataset):
         if step in _known:
             found.update(_known[step].captures)
         for function in (wrapper.function for wrapper in step._functions()):
@@ -183,7 +299,7 @@ def _cut_out_variables(graph: Any, captures: dict[str, list[Any]]) -> dict[str, 
 
     blanks: dict[str, Any] = {}
     for node in graph.node:
-        takers = [captures[f.name] for f in _functions_called(node) if f.name in captures]
+        takers = [captures[f.name] for f in functions_called(node) if f.name in captures]
         copies = [each.name for each in map(origin, node.input) if each.op == "VarHandleOp"]
         if len(takers) == 1 and len(takers[0]) == len(copies):
             blanks.update(zip(copies, takers[0]))

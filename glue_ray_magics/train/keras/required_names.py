@@ -1,7 +1,7 @@
 """The private names of TensorFlow and Keras that must exist before a worker trains with them.
 
 Patching a name that has moved, or reading it with a default, would give wrong numbers and no
-error. `tf_private`, `process_state` and `keras_state.keras_private` are where they are used.
+error. `tf_private`, `process_state`, `sequences` and `keras_state.keras_private` use them.
 """
 
 from __future__ import annotations
@@ -38,6 +38,7 @@ KERAS_2_NAMES: Table = {
     "engine.base_layer": "Layer._flatten_layers ._keras_mask ._trainable ._inbound_nodes "
     "._thread_local ._metrics_lock ._obj_reference_counts_dict",
     "engine.compile_utils": "._user_metrics ._user_weighted_metrics",
+    "engine.data_adapter": "KerasSequenceAdapter._handle_multiprocessing ._keras_sequence",
     "engine.functional": "Functional._init_graph_network Functional._insert_layers "
     "._nodes_by_depth ._nested_inputs ._nested_outputs ._network_nodes ._tensor_usage_count",
     "engine.training": "inject_functional_model_class ._train_counter ._steps_per_execution "
@@ -65,6 +66,8 @@ KERAS_3_NAMES: Table = {
     "ops.operation": "._inbound_nodes ._outbound_nodes",
     "trainers.compile_utils": "CompileLoss CompileMetrics MetricsList ._user_metrics "
     "._user_weighted_metrics",
+    "trainers.data_adapters.py_dataset_adapter": "PyDatasetAdapter._get_iterator "
+    "PyDatasetAdapter._standardize_batch .py_dataset .enqueuer",
     "trainers.trainer": "._compile_loss ._compile_metrics .steps_per_execution",
     "utils.tracking": ".stored_ids",
 }

@@ -7,16 +7,19 @@ names. It can be read and set in just one way: as the saved state of an iterator
 
 from __future__ import annotations
 
+import contextlib
 import re
 import sys
 import uuid
 import weakref
 from typing import Any
 
+from glue_ray_magics.common.private_names import TENSORFLOW
 from glue_ray_magics.train.core.settings import Entries, Setting
 
 # A new iterator's state has the generator's position under the first key, and 0 under the second.
 _POSITION_KEYS = re.compile(rb"(epoch_num_random_samples)(@@[^@]*?)(num_random_samples)")
+_STATE_START = b"\n\x14tensorflow::Iterator"
 _MOST_PASSES = 20_000  # to search through
 
 _by_token: weakref.WeakValueDictionary[str, Shuffle] = weakref.WeakValueDictionary()
@@ -126,6 +129,66 @@ def cut_out(graph: Any, dataset: Any) -> dict[str, Shuffle]:
         # Each process numbers its generators from zero, and would find its own under this name.
         tensor.resource_handle_val[0].name = "none"
     return found
+
+
+def write_in_fixed_seeds(graph: Any) -> None:
+    """For each shuffle that keeps one order, and has drawn its own seeds for that.
+
+    Each copy would draw others, and the `take` and the `skip` of one shuffle would share rows.
+    """
+    tf, nodes = sys.modules["tensorflow"], {node.name: node for node in graph.node}
+    for node in graph.node:
+        if node.op == "ShuffleDatasetV3" and not node.attr["reshuffle_each_iteration"].b:
+            *seeds, handle = (nodes[name].attr["value"].tensor for name in node.input[2:5])
+            if not any(map(tf.make_ndarray, seeds)):
+                for tensor, seed in zip(seeds, _fixed_seeds(handle)):
+                    tensor.CopyFrom(tf.make_tensor_proto(seed, tf.int64))
+            handle.resource_handle_val[0].name = "none"
+
+
+def _fixed_seeds(handle: Any) -> list[int]:
+    """They too show only in the saved state of an iterator that shares the generator."""
+    tf = sys.modules["tensorflow"]
+    types = {"output_types": [tf.int64], "output_shapes": [[]]}
+    with tf.device("/CPU:0"):
+        probe = tf.raw_ops.ShuffleDatasetV3(
+            input_dataset=tf.data.experimental.to_variant(tf.data.Dataset.range(1)),
+            buffer_size=1,
+            seed=0,
+            seed2=0,
+            seed_generator=tf.io.parse_tensor(handle.SerializeToString(), tf.resource),
+            reshuffle_each_iteration=False,
+            **types,
+        )
+        iterator = tf.raw_ops.AnonymousIteratorV3(**types)
+        tf.raw_ops.MakeIterator(dataset=probe, iterator=iterator)
+        for part in tf.unstack(tf.raw_ops.SerializeIterator(resource_handle=iterator)):
+            proto = tf.make_tensor_proto(0).FromString(tf.io.serialize_tensor(part).numpy())
+            content, saved = proto.tensor_content, proto.variant_val.add()
+            saved.ParseFromString(content[content.index(_STATE_START) :])
+            keys = [key.rpartition(b":")[2] for key in saved.metadata.split(b"@@")[1:]]
+            if b"seed2" in keys:
+                values = _saved_values(saved.tensors, keys)
+                return [int(values[keys.index(key)]) for key in (b"seed", b"seed2")]
+    raise TENSORFLOW.moved("seed2 in a shuffle's saved state")
+
+
+def _saved_values(tensors: Any, keys: list[bytes]) -> list[Any]:
+    tf = sys.modules["tensorflow"]
+    if len(tensors) == len(keys):
+        return list(map(tf.make_ndarray, tensors))
+    # Later releases compress them into one, and have changed the type of one of them.
+    packed = tf.io.parse_tensor(tensors[0].SerializeToString(), tf.variant)
+    for flag in (tf.int64, tf.string):
+        types = [flag if key == b"end_of_input_sequence" else tf.int64 for key in keys]
+        with contextlib.suppress(tf.errors.OpError):
+            shapes = [tf.TensorShape(())] * len(keys)
+            return list(
+                tf.raw_ops.UncompressElement(
+                    compressed=packed, output_types=types, output_shapes=shapes
+                )
+            )
+    raise TENSORFLOW.moved("known form of a shuffle's saved state")
 
 
 def setting() -> Setting:

@@ -6,8 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from glue_ray_magics.train.core import shared_sum
-from glue_ray_magics.train.data import sources
+from glue_ray_magics.train.data import blocks, sources
 from glue_ray_magics.train.data.feed import Feed
+from glue_ray_magics.train.errors import DataError
 from tests.train.threads import on_ranks
 
 pytestmark = pytest.mark.no_ray
@@ -17,7 +18,7 @@ def run_epochs(source_for, size, batch_size, shuffle=False, limit=None):
     """For two epochs, the rows of each step, in rank order."""
 
     def read(rank):
-        with Feed(rank, source_for(rank.index), batch_size, shuffle, "fit", limit) as feed:
+        with Feed(rank, source_for(rank.index), batch_size, shuffle, "fit", limit, 5) as feed:
             return [list(feed.epoch()) for _ in range(2)]
 
     def rows(steps):
@@ -34,9 +35,15 @@ def flat(epoch):
     return [row for step in epoch for row in step]
 
 
-class Blocks(sources.RayRows):
+class Blocks(blocks.RayRows):
+    def __init__(self, parts):
+        super().__init__(parts, lambda columns: (columns["id"],))
+
     def _blocks(self):
-        return iter(self._dataset)
+        return ((len(part), {"id": part}) for part in self._data)
+
+    def _fetch(self, block):
+        return block
 
 
 sizes = st.lists(st.integers(0, 40), min_size=1, max_size=4)
@@ -44,10 +51,9 @@ sizes = st.lists(st.integers(0, 40), min_size=1, max_size=4)
 
 @settings(max_examples=40)
 @given(sizes, st.integers(1, 4), st.integers(1, 50), st.booleans(), st.booleans())
-def test_each_row_comes_once_in_full_batches(blocks, size, batch_size, shuffle, streamed):
-    ids = np.arange(sum(blocks))
-    parts = [(part,) for part in np.split(ids, np.cumsum(blocks)[:-1])]
-    source = Blocks(parts, None) if streamed else sources.Arrays((ids,))
+def test_each_row_comes_once_in_full_batches(lengths, size, batch_size, shuffle, streamed):
+    ids = np.arange(sum(lengths))
+    source = Blocks(np.split(ids, np.cumsum(lengths)[:-1])) if streamed else sources.Arrays((ids,))
     for epoch in run_epochs(lambda _: source, size, batch_size, shuffle):
         assert (sorted if shuffle else list)(flat(epoch)) == ids.tolist()
         assert all(len(step) == batch_size for step in epoch[:-1])
@@ -63,11 +69,43 @@ def test_so_do_the_rows_of_unequal_and_empty_shards(shards, batch_size, shuffle)
 
 
 def test_a_stream_is_shuffled_within_its_window(monkeypatch):
-    monkeypatch.setattr(sources, "WINDOW_BYTES", 800)
-    source = Blocks([(part,) for part in np.split(np.arange(1000), 20)], None)
+    monkeypatch.setattr(blocks, "WINDOW_BYTES", 800)
+    source = Blocks(np.split(np.arange(1000), 20))
     rows = flat(run_epochs(lambda _: source, 2, 7, shuffle=True)[0])
     assert rows != sorted(rows) == list(range(1000))
     assert max(rows[:90]) < 100
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_a_datasets_batches_depend_on_neither_the_ranks_nor_its_blocks(shuffle, monkeypatch):
+    monkeypatch.setattr(blocks, "WINDOW_BYTES", 800)
+    first, *others = (
+        run_epochs(lambda _, n=parts: Blocks(np.array_split(np.arange(300), n)), size, 7, shuffle)
+        for size, parts in [(1, 1), (2, 40), (3, 7)]
+    )
+    assert others == [first, first]
+    assert (first[0] != first[1]) == shuffle
+
+
+def test_each_rank_converts_only_its_own_rows_and_all_get_one_type():
+    converted = []
+
+    def read(rank):
+        source = Blocks([np.arange(3), np.arange(3) + 3.5])
+        source._convert = lambda columns: converted.append(len(columns["id"])) or (columns["id"],)
+        return [step.parts[0][0] for step in Feed(rank, source, 6, False, "fit").epoch()]
+
+    (first,), (second,) = on_ranks(2, read)
+    assert (first.dtype, second.dtype, converted) == (float, float, [3, 3])
+
+
+@pytest.mark.parametrize("bad", [None, np.ones((3, 2))], ids=["unreadable", "other shape"])
+def test_a_bad_block_is_an_error_on_every_rank(bad):
+    def read(rank):
+        with pytest.raises(TypeError if bad is None else DataError):
+            list(Feed(rank, Blocks([np.ones((3, 1)), bad]), 6, False, "fit").epoch())
+
+    on_ranks(2, read)
 
 
 def test_an_epoch_with_a_limit_goes_on_where_the_last_stopped():

@@ -1,7 +1,8 @@
 """How the rows of each batch reach the ranks.
 
-There are three ways. Keras reads most input on the leader, which sends each follower its part. For
-arrays that every rank holds, Keras is given the rows' numbers instead, and only those are sent.
+There are three ways. Keras reads most input on the leader, which sends each follower its part; the
+followers help to load it (`SharedInput`). For arrays that every rank holds, Keras is given the
+rows' numbers instead, and only those are sent.
 `shard(...)`, and data of which each rank has its own, go through a `Feed` that all ranks read.
 """
 
@@ -24,6 +25,7 @@ from glue_ray_magics.train.errors import DataError
 from glue_ray_magics.train.keras import inputs, tf_private
 from glue_ray_magics.train.keras.fitting.orders import Kind
 from glue_ray_magics.train.keras.fitting.step import flattened
+from glue_ray_magics.train.keras.shared_input import SharedInput
 from glue_ray_magics.train.worker.host import Host
 
 # A row's number is this mark, then its array's position in `Rows.tables`, then its own.
@@ -56,6 +58,7 @@ class Rows:
     def __init__(self, host: Host, kind: Kind, arguments: dict[str, Any], floatx: str) -> None:
         """`arguments` are the Keras method's, by name. The leader's are changed in place."""
         self._rank = host.rank
+        self._shared = SharedInput(host.rank, host.workspace.namespace)
         self._kind = kind
         self._arguments = arguments
         self._floatx = floatx
@@ -97,6 +100,7 @@ class Rows:
     def opened(self, method: str, differing: set[Kind], shares_arrays: bool) -> Iterator[None]:
         """`differing` are the inputs of which the ranks hold different rows."""
         with contextlib.ExitStack() as stack:
+            stack.callback(self._shared.close)
             for kind, (x, y, weights) in list(self._given.items()):
                 if kind in differing or isinstance(x, Shard):
                     self._open_feed(stack, method, kind)
@@ -104,7 +108,14 @@ class Rows:
                     self._refuse_what_keras_would(method, kind, x, y, weights)
                     if shares_arrays:
                         self._number_rows(kind, x, y, weights)
+                    self._share_loading(kind, x)
             yield
+
+    def _share_loading(self, kind: Kind, x: Any) -> None:
+        shared = self._shared.share(kind.value, x)
+        name = "x" if kind is self._kind else "validation_data"
+        if shared is not x and self._arguments.get(name) is x:
+            self._arguments[name] = shared
 
     def _steps_name(self, kind: Kind) -> str:
         return _STEPS[kind] if kind is self._kind else "validation_steps"
@@ -220,6 +231,7 @@ class Rows:
 
     def batch_of(self, data: Any) -> Batch:
         """What Keras has read, on the leader."""
+        self._shared.mention_obstacle()
         nesting, arrays = flattened(data)
         if not arrays or not all(len(array.shape) for array in arrays):
             return Batch(nesting, None, 0, [self._held(array) for array in arrays])
