@@ -27,11 +27,11 @@ setup-full: setup .venv/.installed-full
 # The newest Keras 3 that workers refuse, and the oldest that they admit.
 OLD_KERAS := 3.7 3.8
 
-# PyTorch comes through pip, whose settings are where a machine names its CPU-only build.
+# PyTorch comes first and through pip, whose settings are where a machine names its CPU-only build.
 .venv/.installed-full: .venv/.installed requirements/full.txt scripts/setup-old-ray.sh
+	$(BIN)/python -m pip install --quiet --constraint requirements/full.txt torch==2.13.0
 	$(UV) pip install --quiet --python $(BIN)/python --compile-bytecode -r requirements/full.txt
 	$(DROP_SLOW_IMPORT)
-	$(BIN)/python -m pip install --quiet --constraint requirements/full.txt torch==2.13.0
 	bash scripts/setup-old-ray.sh
 	for release in $(OLD_KERAS); do $(UV) pip install --quiet --python $(BIN)/python --no-deps \
 		--compile-bytecode --target .venvs/keras$$release "keras==$$release.*" || exit; done
@@ -80,7 +80,7 @@ lane-no-ray:
 test-installs: setup
 	$(BIN)/python scripts/check_installs.py --wrapper "$(WRAPPER)"
 
-bench: setup
+bench: setup-full
 	$(BIN)/python -m benchmarks
 
 soak: setup-full
@@ -93,4 +93,5 @@ LOCK = $(UV) pip compile pyproject.toml --quiet --universal --python-version 3.1
 	--no-annotate --custom-compile-command "make lock" --extra tensorflow --group dev
 lock:
 	$(LOCK) --output-file requirements/dev.txt
-	$(LOCK) --group full --constraint requirements/dev.txt --output-file requirements/full.txt
+	echo torch | $(LOCK) --group full --constraint requirements/dev.txt --excludes /dev/stdin \
+		--output-file requirements/full.txt

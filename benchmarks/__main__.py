@@ -12,6 +12,6 @@ print(
     ", ".join(f"{name} {version(name)}" for name in ("ray", "ipykernel", "tensorflow")),
     flush=True,
 )
-TRAINING = ("training", "scaling", "input", "recovery", "memory")
+TRAINING = ("training", "scaling", "input", "recovery", "memory", "pytorch")
 for name in ("cells", "transfers", *TRAINING, "remote", "glue"):
     subprocess.run([sys.executable, "-u", "-m", f"benchmarks.{name}"], check=True)

@@ -20,7 +20,7 @@ from glue_ray_magics.common.versions import library_versions
 from glue_ray_magics.keras_state.models import dump_model, is_keras_model, load_model
 from glue_ray_magics.link.errors import TransferError
 from glue_ray_magics.link.transfer_calls import ValuesOffer
-from glue_ray_magics.transfer import array_values
+from glue_ray_magics.transfer import array_values, torch_values
 from glue_ray_magics.transfer.chunks import (
     Memory,
     Sink,
@@ -181,6 +181,8 @@ class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
             )
         if ("keras" in sys.modules or "tf_keras" in sys.modules) and is_keras_model(value):
             return load_model, (dump_model(value),)
+        if torch_values.is_tensor(value):
+            return torch_values.reduce_tensor(value)
         return super().reducer_override(value)
 
     def _differs(self, library: str) -> bool:

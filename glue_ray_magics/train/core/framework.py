@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from glue_ray_magics.train.core.messages import Cell, Wait
     from glue_ray_magics.train.core.names import Usage
     from glue_ray_magics.train.core.settings import Setting
+    from glue_ray_magics.train.data.shards import Shard
     from glue_ray_magics.train.data.sources import Convert, Source
     from glue_ray_magics.train.worker.host import Host
 
@@ -32,6 +34,7 @@ class Reducer(ABC):
         # Whether it met input that a cell which reads `rank` is likely to have made for one rank.
         self.met_input = False
         self.met_device = False  # whether it met an object that a new mode may leave unusable
+        self.words: set[str] = set()  # join the `Usage` of a cell that reads the value
 
     @abstractmethod
     def reduce(self, obj: Any) -> Any:
@@ -66,6 +69,10 @@ class Member:
         """Asked by `shard`: how many parts of each batch this worker takes."""
         return 1
 
+    def loop_over(self, shard: Shard) -> Iterator[Any] | None:
+        """Asked as a cell's own loop begins: its batches, if this library is to run all of it."""
+        return None
+
     def looping(self) -> AbstractContextManager[object]:
         """Entered on all ranks around a cell's own loop over `shard(...)`."""
         return contextlib.nullcontext()
@@ -73,6 +80,9 @@ class Member:
     def dividing(self, counts: list[int]) -> AbstractContextManager[object]:
         """Entered while a cell's own loop works on a batch, of which the parts have these rows."""
         return contextlib.nullcontext()
+
+    def before_exchange(self, purpose: str) -> None:
+        """Called on all ranks by `shard.sum` and `shard.gather`, which do not use the links."""
 
     def visit(self, model: Any) -> None:
         """Called on a guest in place of a cell: take steps in `model`'s fit, if it is ours."""
@@ -146,6 +156,10 @@ class Framework(ABC):
 
     def prepare_process(self, threads: int) -> None:  # noqa: B027 - optional
         """Called as a worker starts, for what the library reads when it is imported."""
+
+    def needs_all_ranks(self, usage: Usage) -> bool:
+        """Asked in the session before each cell: whether all ranks must join before it runs."""
+        return False
 
     def mode_for(self, usage: Usage) -> str | None:
         """Asked in the session before each cell, in case it must run in a special way.

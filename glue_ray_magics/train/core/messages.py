@@ -105,6 +105,7 @@ class Cell:
     registrations: dict[str, Packed] = field(default_factory=dict)  # those that the workers lack
     on_request: frozenset[str] = frozenset()  # the session's other names; see `NameWanted`
     recovery: Recovery = Recovery()
+    joined: frozenset[str] = frozenset()  # see `Framework.needs_all_ranks`
     guest_of: int | None = None  # in an `Invitation`: the number of the call to take steps in
 
 
@@ -162,12 +163,13 @@ class FitStarted:
 
     model: str
     first_epoch: int
-    epochs: int
+    epochs: int  # 0 if that is not known
     steps: int | None
     visible: bool
     snapshot: Snapshot | None = None  # of a model that the session does not have yet
     number: int = 0  # among the cell's fits, from 1, if it can resume
     takes_guests: bool = False
+    is_loop: bool = False  # a loop of the cell's own, which nothing can resume
 
 
 @dataclass
@@ -191,6 +193,15 @@ class EpochEnded:
 
     progress: Progress
     snapshot: Snapshot | None
+
+
+@dataclass
+class LoopKept:
+    """Renews what outlives a death in a cell's own loop."""
+
+    payloads: dict[str, Packed]
+    names: tuple[str, ...]  # of the models and optimizers; the rest is what their code reads
+    moment: str  # as in "as of {moment}"
 
 
 @dataclass
@@ -300,6 +311,7 @@ class Finished:
 
     assigned: set[str]
     failure: Failure | None = None
+    totals: dict[str, bytes] = field(default_factory=dict)  # see `worker/totals.py`
 
 
 @dataclass
@@ -318,6 +330,7 @@ Event = Union[
     PanelNote,
     FitStarted,
     EpochEnded,
+    LoopKept,
     FitEnded,
     ResumePoint,
     PointsWanted,

@@ -120,6 +120,7 @@ class Packer:
             packed.stateful |= reducer.met_state
             packed.is_input |= reducer.met_input
             packed.on_device |= reducer.met_device
+            packed.usage |= names.Usage(words=frozenset(reducer.words))
             for token, variable in reducer.variables.items():
                 if token not in read:
                     read[token] = self.value_of(variable)

@@ -198,6 +198,7 @@ class Rank:
         self.waiting: Wait | None = None
         # Inside a call such as `fit`, where rank 0 may run code that the others do not.
         self.in_shared_call = False
+        self.has_own_totals = False  # whether a loop has left each rank with sums over its rows
         self._said: set[str] = set()
         self.received = 0
         self.last_sent: list[Any] = []  # the calls that carry the latest exchange
@@ -257,7 +258,12 @@ class Rank:
 
     def say_once(self, text: str) -> None:
         """A notice from rank 0, unless this cell has had it."""
-        if self.is_chief and text not in self._said:
+        if self.is_chief:
+            self.say_from_any(text)
+
+    def say_from_any(self, text: str) -> None:
+        """As `say_once`, for what rank 0 may never see."""
+        if text not in self._said:
             self._said.add(text)
             self.outbox.send(Notice(text))
 

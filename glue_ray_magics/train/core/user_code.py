@@ -35,6 +35,10 @@ def words_behind(root: object, words: frozenset[str] = frozenset()) -> frozenset
     return frozenset(found)
 
 
+def is_users_class(cls: type) -> bool:
+    return cls.__module__ == "__main__" or _is_from_a_users_file(cls)
+
+
 _WRAPPERS = (staticmethod, classmethod)
 
 

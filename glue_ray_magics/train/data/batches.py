@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, Callable
@@ -166,6 +167,16 @@ def to_numpy(batch: Any) -> Any:
 
 def split_evenly(rows: int, parts: int) -> list[int]:
     return [rows // parts + (part < rows % parts) for part in range(parts)]
+
+
+def split_unevenly(rows: int, parts: int) -> list[int]:
+    """With a first part about 3% larger than the last, if that leaves the last two rows."""
+    counts = split_evenly(rows, parts)
+    lacking = math.ceil((counts[-1] / 32 - (counts[0] - counts[-1])) / 2)
+    moved = max(0, min(lacking, counts[-1] - 2))
+    counts[0] += moved
+    counts[-1] -= moved
+    return counts
 
 
 def cut(batch: Any, counts: Sequence[int], start: int = 0) -> list[Any]:

@@ -7,6 +7,7 @@ number of rows, since where Ray Data cuts blocks depends on the size of the clus
 from __future__ import annotations
 
 import collections
+import inspect
 import itertools
 import logging
 from collections.abc import Iterator, Mapping
@@ -115,7 +116,7 @@ class RayRows:
         import ray.data
 
         if isinstance(self._data, str):
-            self._data = ray.data.read_parquet(self._data)
+            self._data = _read_parquet(self._data)
         dataset = self._data
         logging.getLogger("ray.data").setLevel(logging.ERROR)
         current = getattr(ray.data, "DataContext", ray.data.context.DatasetContext).get_current()
@@ -161,3 +162,13 @@ def _bytes_of(values: Any) -> int:
     if isinstance(values, np.ndarray) and values.dtype == object:
         return sum(map(_bytes_of, values.flat))
     return int(getattr(values, "nbytes", 8))
+
+
+def _read_parquet(path: str) -> Any:
+    """Recent releases of Ray pass over any file whose name does not end in `.parquet`."""
+    import ray.data
+
+    option = inspect.signature(ray.data.read_parquet).parameters.get("file_extensions")
+    if option is None or not option.default:
+        return ray.data.read_parquet(path)
+    return ray.data.read_parquet(path, file_extensions=[*option.default, "pq", "parq"])

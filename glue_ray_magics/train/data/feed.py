@@ -102,8 +102,10 @@ class Feed:
         limit: int | None = None,
         seed: int | None = None,
         devices: int = 1,
+        split: Callable[[int, int], list[int]] = batches.split_evenly,
     ) -> None:
         """`limit` is the most steps in an epoch; the next epoch goes on where that one stopped."""
+        self._split = split
         self._rank = rank
         self._source = source
         self._batch_size = DEFAULT_BATCH_SIZE if batch_size is None else batch_size
@@ -207,7 +209,7 @@ class Feed:
         order = self._order(source.rows, self._next_seed())
         for offset in range(0, source.rows, self._batch_size):
             rows = order[offset : offset + self._batch_size]
-            counts = batches.split_evenly(len(rows), self._replicas)
+            counts = self._split(len(rows), self._replicas)
             start, sizes = self._mine(counts, self._rank.index)
             parts = [batches.take(source.batch, part) for part in batches.cut(rows, sizes, start)]
             yield Step(parts, counts, self._layout)
@@ -218,7 +220,7 @@ class Feed:
         def shares(rows: int) -> Iterator[tuple[int, list[int], list[int]]]:
             """For each step of a window: where this rank's rows start, their counts, and all."""
             for offset in range(0, rows, self._batch_size):
-                counts = batches.split_evenly(min(self._batch_size, rows - offset), self._replicas)
+                counts = self._split(min(self._batch_size, rows - offset), self._replicas)
                 start, sizes = self._mine(counts, index)
                 yield offset + start, sizes, counts
 
@@ -350,7 +352,7 @@ class Feed:
         for batch in stream:
             if closed():
                 return
-            counts = batches.split_evenly(batches.count_rows(batch), self._replicas)
+            counts = self._split(batches.count_rows(batch), self._replicas)
             if not sum(counts):
                 continue
             self._layout = layout_of(batch, self._layout)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,9 +14,11 @@ from glue_ray_magics.train.core.framework import Member
 from glue_ray_magics.train.core.rank import Rank
 from glue_ray_magics.train.data import batches, sources
 from glue_ray_magics.train.data.blocks import RayRows
-from glue_ray_magics.train.data.feed import Feed
+from glue_ray_magics.train.data.feed import DEFAULT_BATCH_SIZE, Feed
 from glue_ray_magics.train.data.sources import Convert
 from glue_ray_magics.train.errors import DataError
+
+_PASSED_ON = ("dataset", "sampler", "batch_sampler")
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,8 +30,31 @@ class Shard:
     source: sources.Source
     batch_size: int | None
     shuffle: bool | None
+    given: Any = None  # the data as the cell passed it
+
+    def __len__(self) -> int:
+        """The number of batches."""
+        source = self.source
+        if isinstance(source, sources.Arrays):
+            return math.ceil(source.rows / (self.batch_size or DEFAULT_BATCH_SIZE))
+        if source.length is None:
+            raise TypeError("The number of batches is not known before they have been read.")
+        return source.length
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __getattr__(self, name: str) -> Any:
+        """Such as a loader's `dataset`, for code that was written for the data itself."""
+        if name not in _PASSED_ON:
+            raise AttributeError(f"shard(...) has no attribute {name!r}")
+        return getattr(self.given, name)
 
     def __iter__(self) -> Iterator[Any]:
+        loops = (member.loop_over(self) for member in self.members)
+        return next(filter(None, loops), None) or self._loop()
+
+    def _loop(self) -> Iterator[Any]:
         # A rank may have imported a library that another has not.
         started = self.rank.exchange("shard", {type(member).__name__ for member in self.members})
         members = [m for m in self.members if type(m).__name__ in set.intersection(*started)]
@@ -66,6 +92,8 @@ def shard(
     convert: Convert | None = None,
 ) -> Shard:
     """`convert` takes the place of `features` and `label`, for columns that need more work."""
+    if isinstance(data, Shard):  # A cell with `data = shard(data)` has run before.
+        return data
     if batch_size is not None:
         sources.check_batch_size(batch_size)
     is_path = isinstance(data, (str, os.PathLike))
@@ -82,7 +110,7 @@ def shard(
     else:
         whole = data if isinstance(data, tuple) else (data,)
         source = sources.source_of(*whole) if label is None else sources.source_of(data, label)
-    return Shard(rank, members, source, batch_size, shuffle)
+    return Shard(rank, members, source, batch_size, shuffle, data)
 
 
 def _table_source(data: Any, convert: Convert) -> sources.Source:

@@ -17,6 +17,8 @@ class Fit:
     panel: Panel
     payloads: dict[str, Packed] | None = None  # the model as of its last finished epoch
     ended: bool = False
+    moment: str = ""  # when a loop of the cell's own took `payloads`
+    names: tuple[str, ...] = ()  # of the models and optimizers among those
 
     def keep(self, snapshot: m.Snapshot | None) -> None:
         if snapshot is not None:
@@ -56,3 +58,22 @@ def follow(fits: list[Fit], event: m.FitStarted | m.EpochEnded | m.FitEnded) -> 
     else:
         fit.ended = True
     return fit
+
+
+def keep_loop(fits: list[Fit], event: m.LoopKept) -> None:
+    for fit in fits:
+        if fit.panel.fit.is_loop:
+            fit.payloads = None  # Each time has all of the cell's models.
+    fits[-1].payloads, fits[-1].moment, fits[-1].names = event.payloads, event.moment, event.names
+
+
+def way_on(fits: list[Fit]) -> str:
+    """For the error after a death: what is left of a loop of the cell's own, and how to go on."""
+    kept = next((fit for fit in fits if fit.moment and fit.payloads), None)
+    if kept is None:
+        return ""
+    names = ", ".join(f"`{name}`" for name in kept.names)
+    return (
+        f"The session has {names} as of {kept.moment}. To go on from there, run the loop again for "
+        "the remaining epochs, without the lines that make them."
+    )

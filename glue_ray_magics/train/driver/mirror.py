@@ -32,6 +32,7 @@ class Shipment:
     imports: list[str] = field(default_factory=list)
     usage: Usage = field(default_factory=Usage)
     modes: dict[str, str] = field(default_factory=dict)
+    joined: frozenset[str] = frozenset()
     state: State = field(default_factory=dict, repr=False)
     libraries: frozenset[str] = frozenset()
     registrations: dict[str, Packed] = field(default_factory=dict)
@@ -125,6 +126,9 @@ class Mirror:
         for framework in self._packer.frameworks:
             if (mode := framework.mode_for(usage)) is not None:
                 shipment.modes[framework.name] = mode
+        shipment.joined = frozenset(
+            each.name for each in self._packer.frameworks if each.needs_all_ranks(usage)
+        )
         if shipment.modes != self._last.modes:
             self.forget(set())
         if shipment.modes.items() - self._modes_started:

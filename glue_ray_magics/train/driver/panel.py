@@ -52,19 +52,25 @@ class Panel:
         latest = self._latest
         if latest is None or not self._steps:
             return None
-        return max(0, (self.fit.epochs - latest.epoch) * self._steps - latest.step)
+        epochs = self.fit.epochs or latest.epoch + 1
+        return max(0, (epochs - latest.epoch) * self._steps - latest.step)
 
     def _headline(self) -> list[str]:
         latest, measured, left = self._latest, self._measured(), self._steps_left()
-        epoch = min((latest.epoch if latest else self.fit.first_epoch) + 1, self.fit.epochs)
+        epoch, epochs = (latest.epoch if latest else self.fit.first_epoch) + 1, self.fit.epochs
+        is_open_ended = self.fit.is_loop and not epochs
         step = f"step {latest.step if latest else 0}" + (f"/{self._steps}" if self._steps else "")
-        parts = [f"Epoch {epoch}/{self.fit.epochs}", step]
+        parts = [
+            f"Epoch {epoch}" if is_open_ended else f"Epoch {min(epoch, epochs)}/{epochs}",
+            step,
+        ]
         if measured:
             parts.append(f"{measured.samples / measured.seconds:,.0f} samples/s")
         if self.outcome:
             parts.append(self.outcome)
         elif measured and left is not None:
-            parts.append(f"{_duration(left * measured.seconds / measured.step)} left")
+            seconds = left * measured.seconds / measured.step
+            parts.append(f"{_duration(seconds)} left{' in it' * is_open_ended}")
         return parts
 
     def add_note(self, text: str) -> None:

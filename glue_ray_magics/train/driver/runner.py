@@ -15,6 +15,7 @@ from glue_ray_magics.train.core import large_arrays, names
 from glue_ray_magics.train.core.framework import Framework
 from glue_ray_magics.train.core.messages import Call, Cell, Progress, Recovery, Returns
 from glue_ray_magics.train.core.packing import Packer, remember_source
+from glue_ray_magics.train.driver import fits
 from glue_ray_magics.train.driver.fits import Fit
 from glue_ray_magics.train.driver.group import Group
 from glue_ray_magics.train.driver.membership import Restarts, out_of_restarts
@@ -153,6 +154,7 @@ class Runner:
             registrations=shipment.registrations,
             on_request=shipment.on_request,
             recovery=recovery,
+            joined=shipment.joined,
         )
         supervisor = Supervisor(
             group,
@@ -170,6 +172,7 @@ class Runner:
             supervisor.close("done")
             if is_stored and mentions_fit and not supervisor.fits:
                 self._screen.notice(_NO_FIT)
+            self._tell_of_totals(supervisor)
             return self._bring_back(group, supervisor)[0]
         except BaseException as error:
             if isinstance(error, WorkerDiedError) and self._can_repeat(request, cell, supervisor):
@@ -178,21 +181,36 @@ class Runner:
                     raise _AllLost from None
                 error = out_of_restarts(error, request.restarts)
             touched = set(shipment.usage.reads | cell_names.assigns)
+            way_on = fits.way_on(supervisor.fits)
             self._recover(group, supervisor, error, touched, cell_names)
             cause = _withheld_name(error, shipment)
             if cause is not None:
                 raise cause from None
             if isinstance(error, WorkerDiedError):
-                raise error from None
+                raise (WorkerDiedError(f"{error} {way_on}") if way_on else error) from None
             raise
         finally:
             if supervisor.fits:
                 self._finished_epochs = supervisor.fits[-1].panel.epochs
 
+    def _tell_of_totals(self, supervisor: Supervisor) -> None:
+        first, *others = (done.totals for done in supervisor.finished.values())
+        differing = [
+            n for n in sorted(first) if any(o.get(n, first[n]) != first[n] for o in others)
+        ]
+        if differing:
+            self._screen.notice(
+                f"Each rank has its own {', '.join(f'`{name}`' for name in differing)}, from its "
+                "own rows, and the session gets rank 0's. For all rows, use shard.sum(...) or "
+                "shard.gather(...)."
+            )
+
     def _can_repeat(self, request: _Request, cell: Cell, supervisor: Supervisor) -> bool:
         """Whether a cell whose every member was lost in a fit may run again, to resume that."""
         is_in_a_fit = bool(request.fits) and not request.fits[-1].ended
         if supervisor.membership.members or not (cell.recovery.survives and is_in_a_fit):
+            return False
+        if request.fits[-1].panel.fit.is_loop:
             return False
         if not request.points.has_all or cell.usage.reads & self._mirror.only_on_workers:
             return False
@@ -290,14 +308,14 @@ class Runner:
                 lost &= set.union(*(done.assigned for done in supervisor.finished.values()))
             self.stop("The workers were stopped, and restart with the next cell.", lost)
 
-    def _restore_models(self, fits: list[Fit]) -> set[str]:
+    def _restore_models(self, begun: list[Fit]) -> set[str]:
         """Each as of its last finished epoch. Returns the names that came."""
         saved: set[str] = set()
-        for fit in fits:
+        for fit in begun:
             payloads, fit.payloads = fit.payloads, None
             if payloads:
                 saved |= self._mirror.restore(payloads)
-                if fit.panel.epochs:
+                if fit.panel.epochs and not fit.panel.fit.is_loop:
                     name, epoch = fit.panel.fit.model, fit.panel.epochs[-1].epoch + 1
                     self._say(f"The session has the model {name} as of epoch {epoch}.")
         return saved

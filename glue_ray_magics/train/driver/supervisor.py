@@ -236,6 +236,8 @@ class Supervisor:
             return self._pack_name(event.name)
         elif isinstance(event, m.ResumePoint):
             self._points.keep(event)
+        elif isinstance(event, m.LoopKept):
+            fits.keep_loop(self.fits, event)
         elif isinstance(event, m.PointsWanted):
             return self._points.of(event.fit), self._points.folder
         elif isinstance(event, (m.Finished, m.Regroup, m.Invitation)):

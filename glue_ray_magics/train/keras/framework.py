@@ -18,6 +18,7 @@ from glue_ray_magics.train.core.names import Usage
 from glue_ray_magics.train.core.settings import Setting
 from glue_ray_magics.train.keras import (
     custom_objects,
+    other_backends,
     pipelines,
     process_state,
     shuffles,
@@ -40,6 +41,8 @@ class KerasFramework(Framework):
     names = ("strategy",)
 
     def join(self, host: Host) -> Member:
+        if not importlib.util.find_spec("tensorflow"):
+            return other_backends.WithoutTensorFlow()
         from glue_ray_magics.train.keras.member import KerasMember
 
         return KerasMember(host)
@@ -97,6 +100,8 @@ class _Reducer(Reducer):
     def reduce(self, obj: Any) -> Any:
         if isinstance(obj, ModuleType) and type(obj) is not ModuleType:
             return importlib.import_module, (tf_private.module_name(obj),)
+        if other_backends.owns(obj):
+            return NotImplemented
         # Starting a strategy renames the devices that these were made on.
         self.met_device |= bool(keras_private.ancestry(obj) & {"DatasetV2", "EagerTensor"})
         if "DatasetV2" in keras_private.ancestry(obj):

@@ -23,6 +23,7 @@ from glue_ray_magics.train.keras import (
     empty_parts,
     gpus,
     inputs,
+    other_backends,
     refusal,
     required_names,
     tf_private,
@@ -78,6 +79,9 @@ class KerasMember(Member):
             self._scope.enter_context(self._server.strategy.scope())
 
     def imported(self, module: ModuleType) -> None:
+        if module.__name__ == "keras" and other_backends.backend():
+            other_backends.refuse_fit(module)
+            return
         try:
             required_names.check(module)
         except MovedNameError as error:

@@ -41,7 +41,7 @@ from glue_ray_magics.train.core.places import Place
 from glue_ray_magics.train.core.rank import WAKE_SECONDS, Rank
 from glue_ray_magics.train.data.shards import shard
 from glue_ray_magics.train.errors import TrainingError
-from glue_ray_magics.train.worker import capture, failures, invitation
+from glue_ray_magics.train.worker import capture, failures, invitation, totals
 from glue_ray_magics.train.worker.files import SessionFiles
 from glue_ray_magics.train.worker.host import Host
 from glue_ray_magics.train.worker.members import Members
@@ -84,6 +84,11 @@ class Worker:
         self._links = Links(self._rank, self._place.node.host)
         self._host = host = Host(self._rank, self._links, self._place, self._workspace, self._files)
         self._members: Members = self._submit(lambda: Members(host, frameworks)).result()
+        self._shard = functools.partial(shard, self._rank, self._members)
+        vars(self._shard).update(
+            sum=functools.partial(totals.sum_over_ranks, host, self._members),
+            gather=functools.partial(totals.gather_from_ranks, host, self._members),
+        )
 
     def deliver(self, key: Hashable, value: Any) -> None:
         self._rank.mailbox.put(key, value)
@@ -174,7 +179,10 @@ class Worker:
             failure = _describe(error, self._members)
         self._files.clear()
         self._rank.activity = "failed" if failure else "finished"
-        self._rank.outbox.send(Finished(self._workspace.assigned(), failure))
+        done = Finished(self._workspace.assigned(), failure)
+        if self._rank.has_own_totals:
+            done.totals = totals.digests(self._workspace.namespace, cell, done.assigned)
+        self._rank.outbox.send(done)
         self._workspace.tidy()
 
     def _execute(self, cell: Cell) -> None:
@@ -183,7 +191,7 @@ class Worker:
         workspace.namespace.update(
             rank=rank.index,
             world_size=rank.size,
-            shard=functools.partial(shard, rank, self._members),
+            shard=self._shard,
             display=capture.display,
             get_ipython=_no_ipython,
         )

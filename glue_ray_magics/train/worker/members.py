@@ -43,7 +43,7 @@ class Members:
     def receiving(self, cell: Cell) -> Iterator[None]:
         for framework in self._frameworks:
             self._host.workspace.namespace.update(dict.fromkeys(framework.names))
-            if framework.name in cell.modes:
+            if framework.name in cell.modes or framework.name in cell.joined:
                 importlib.import_module(framework.modules[0])
         with contextlib.ExitStack() as stack:
             for member in self:

@@ -177,7 +177,7 @@ class Workspace:
             try:
                 packed = self.packer.pack(value, read)
             except Exception as error:
-                if name in assigned:
+                if name in assigned or before is not None:
                     is_routine = isinstance(error, UnpicklableError) and error.is_routine
                     returns.stayed[name] = "" if is_routine else str(error)
                 continue
@@ -214,11 +214,21 @@ class Workspace:
         payloads: dict[str, Packed] = {
             name: packed for name, value in self.namespace.items() if value is model
         } or {RESULT: packed}
+        return Snapshot(self._with_definitions(payloads, read), read)
+
+    def pack_names(self, names: Sequence[str]) -> dict[str, Packed]:
+        """As `snapshot`, for several values. They are not copied, so must be sent at once."""
+        read: dict[str, Any] = {}
+        payloads = {name: self.packer.pack(self.namespace[name], read) for name in names}
+        return self._with_definitions(payloads, read)
+
+    def _with_definitions(
+        self, payloads: dict[str, Packed], read: dict[str, Any]
+    ) -> dict[str, Packed]:
         assigned = self.assigned() if self._cell.bring_back is None else set()
         definitions = (type, types.FunctionType, types.ModuleType)
-        wanted = set(packed.usage.reads) | {
-            n for n in assigned if isinstance(self.namespace[n], definitions)
-        }
+        wanted = {name for packed in payloads.values() for name in packed.usage.reads}
+        wanted |= {name for name in assigned if isinstance(self.namespace[name], definitions)}
         while pending := (wanted & assigned) - payloads.keys():
             for name in pending:
                 try:
@@ -226,7 +236,7 @@ class Workspace:
                     wanted |= payloads[name].usage.reads
                 except Exception:
                     assigned.discard(name)
-        return Snapshot(payloads, read)
+        return payloads
 
 
 def _may_be_cyclic(value: Any) -> bool:

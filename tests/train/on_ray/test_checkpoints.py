@@ -1,5 +1,6 @@
 """`--checkpoint`. An exception stops these fits, which spares a new group for each."""
 
+import itertools
 import json
 import shutil
 from pathlib import Path
@@ -37,12 +38,12 @@ def is_keras_2(shell):
 
 
 def kinds():
-    for kind in disturbed.INPUTS:
-        marks = {"arrays": (), "pipeline": pytest.mark.full}.get(kind, pytest.mark.soak)
-        yield pytest.param(kind, marks=marks)
+    for kind, keras in itertools.product(disturbed.INPUTS, ("keras2", "keras3")):
+        is_in_ci = (kind, keras) in (("arrays", "keras3"), ("pipeline", "keras2"))
+        yield pytest.param(kind, keras, marks=pytest.mark.full if is_in_ci else pytest.mark.soak)
 
 
-@pytest.mark.parametrize("kind", list(kinds()))
+@pytest.mark.parametrize(("kind", "either_keras"), list(kinds()), indirect=["either_keras"])
 def test_a_fit_resumes_from_the_step_of_its_snapshot(either_keras, kind, monkeypatch):
     shell, source = either_keras, disturbed.cell(kind, STOP)
     wanted = disturbed.undisturbed(shell, source, "" if kind == "shard" else None)

@@ -1,6 +1,7 @@
 """Each fault is caused for real. Afterwards the session has the model, and cells work."""
 
 import os
+import re
 import signal
 import threading
 import time
@@ -127,7 +128,7 @@ def test_an_interrupt_ends_workers_that_do_not_heed_it(shell, interrupt):
     shell.names.pop("Trouble", None)
     outcome = fit_with(shell, "time.sleep(600)", rank=0)
     assert isinstance(outcome.error, KeyboardInterrupt)
-    assert "Lost with them: stream." in outcome.err
+    assert re.search(r"Lost with them: (\w+, )*stream\b", outcome.err)
     assert "Trouble" in shell.names
     assert_trains_on_from(shell, 2)
     assert not set(shell.on_ranks("os.getpid()")) & set(before)

@@ -59,6 +59,9 @@ def test_a_fit_outlives_a_worker(shell, victim, kind):
 
 
 @pytest.mark.full
+@pytest.mark.parametrize(
+    "either_keras", ["keras2", pytest.param("keras3", marks=pytest.mark.soak)], indirect=True
+)
 def test_a_replacement_takes_steps_from_an_epochs_start(either_keras):
     shell = either_keras
     waiting = "sizes.append(world_size); time.sleep(2 * (world_size == 1))"
@@ -73,7 +76,7 @@ def test_a_replacement_takes_steps_from_an_epochs_start(either_keras):
     assert (shell["sizes"][0], min(shell["sizes"]), shell["sizes"][-1]) == (2, 1, 2)
 
 
-@pytest.mark.full
+@pytest.mark.soak
 def test_a_cell_that_is_safe_to_repeat_outlives_all_its_workers(shell):
     source = disturbed.cell("arrays", "time.sleep(0.3)", "on_epoch_end")
     wanted = disturbed.undisturbed(shell, source)

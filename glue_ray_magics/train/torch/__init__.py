@@ -1,0 +1,1 @@
+"""PyTorch under `%%distributed`. `framework.py` is the way in, and `member.py` ties it together."""
