@@ -60,6 +60,7 @@ class KerasMember(Member):
         tf_private.let_mirrored_variables_be_numbers()
         tf.saved_model.save = self._patcher.saver(tf.saved_model.save)
         gradients.install(self._division, self._loops.gradient_factor)
+        tf_private.let_graphs_own_their_gradients()
         empty_parts.install()
         noise.install(self._division)
         xla.install(self._division)

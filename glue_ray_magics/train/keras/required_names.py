@@ -26,7 +26,9 @@ TENSORFLOW_NAMES: Table = {
     "._seed ._rng Context.function_call_options FunctionCallOptions",
     "eager.function": "ConcreteFunction._call_flat",
     "eager.polymorphic_function.polymorphic_function": "._jit_compile ._autograph",
-    "framework.ops": "Operation._add_control_input Operation._update_input",
+    "framework.ops": "Operation._add_control_input Operation._update_input "
+    "_gradient_registry._registry ._op_type",
+    "ops.custom_gradient": ".CustomGradient-%s",
     "ops.gen_random_ops": " ".join(tf_private.DRAWS),
     "ops.gen_stateless_random_ops_v2": " ".join(tf_private.DRAWS.values()),
     "ops.resource_variable_ops": "ResourceVariable ._unique_id",

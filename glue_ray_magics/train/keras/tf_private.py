@@ -9,6 +9,7 @@ import contextlib
 import functools
 import importlib
 import sys
+import weakref
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from typing import Any, Callable, TypeVar
@@ -110,6 +111,27 @@ def run_after(operation: Any, earlier: Any) -> None:
 
 def replace_input(operation: Any, position: int, tensor: Any) -> None:
     operation._update_input(position, tensor)
+
+
+def let_graphs_own_their_gradients() -> None:
+    """TensorFlow keeps each traced `custom_gradient` for ever, and so its graph's variables."""
+    ops = _module("framework.ops")
+    stock = ops.RegisterGradient.__call__
+
+    def register(registration: Any, function: Any) -> Any:
+        name, graph = registration._op_type, ops.get_default_graph()
+        if not (name.startswith("CustomGradient-") and graph.building_function):
+            return stock(registration, function)
+        # The graph of a branch may be dropped, and be rebuilt from its definition for a gradient.
+        while graph.building_function:
+            graph.glue_ray_gradients = [*getattr(graph, "glue_ray_gradients", ()), function]
+            graph = graph.outer_graph
+        weak = weakref.proxy(function)
+        stock(registration, as_written(lambda operation, *upstream: weak(operation, *upstream)))
+        weakref.finalize(function, ops._gradient_registry._registry.pop, name)
+        return function
+
+    ops.RegisterGradient.__call__ = register
 
 
 def call_flat(function: Any, tensors: list[Any]) -> Any:

@@ -174,10 +174,12 @@ def test_a_replaced_model_is_freed_everywhere(shell, monkeypatch):
     monkeypatch.setattr(mirror, "_GARBAGE_BYTES", 1)
     cell = """
         %%distributed
-        model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(3), keras.layers.Dense(1)])
+        layers = [keras.layers.Dense(3, "swish"), keras.layers.Dense(1)]
+        model = keras.Sequential([keras.Input((4,)), *layers])
         model.compile("adam", "mse")
         model.fit(x, y, verbose=0)
-        _kernels = [*globals().get("_kernels", []), weakref.ref(model.layers[0].kernel)]
+        # The handle owns the memory, and a graph can keep it without its variable.
+        _kernels = [*globals().get("_kernels", []), weakref.ref(model.layers[0].kernel.handle)]
     """
     shell.run("import gc, weakref")
     shell.run("%%distributed\ngc.disable()")
