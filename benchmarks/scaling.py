@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import argparse
 import functools
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -60,16 +61,22 @@ def mnist(session: Session, link: two_machines.Link, rounds: int) -> None:
 
 
 def shaped(session: Session, link: two_machines.Link, rounds: int) -> None:
-    bytes_time = 8 * WIDE_BYTES / GIGABIT  # Each of two ranks sends the gradients once.
+    # Each of two ranks sends the gradients once.
+    transfer = f"result = bare_transfer(silent, {WIDE_BYTES})"
+    at_line_rate = 8 * WIDE_BYTES / GIGABIT
     for batch in WIDE_BATCHES:
-        ours = functools.partial(session.on_workers, f"wide_step({batch})", shared_memory=False)
-        cell = f"result = max(ray.get([each.wide_step.remote({batch // 2}) for each in silent]))"
-        contenders = {"%%distributed": ours, "compute": functools.partial(session.run, cell)}
+        compute = f"result = max(ray.get([each.wide_step.remote({batch // 2}) for each in silent]))"
+        contenders: dict[str, Callable[[], float]] = {
+            "%%distributed": functools.partial(session.on_workers, f"wide_step({batch})", False),
+            "compute": functools.partial(session.run, compute),
+            "its bytes": functools.partial(session.run, transfer),
+        }
         name = f"5 million parameters over 1 Gbit/s, in batches of {batch}: seconds per step"
         with link.shaped(GIGABIT):
-            found = compare(name, dict(contenders), min(rounds, 3))
-        larger = f"the larger of compute and the bytes' {bytes_time:.3f}"
-        found.samples[larger] = [max(each, bytes_time) for each in found.samples["compute"]]
+            found = compare(name, contenders, min(rounds, 3))
+        samples = found.samples
+        samples["the larger"] = list(map(max, samples["compute"], samples["its bytes"]))
+        samples["the same with no TCP headers"] = [max(s, at_line_rate) for s in samples["compute"]]
         print(found)
 
 

@@ -3,6 +3,7 @@
 import json
 import os
 import socket
+import threading
 import time
 
 import numpy as np
@@ -12,7 +13,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 BATCH = 128  # 64 rows on each of two workers
 EPOCHS = 3
-WIDE_STEPS = 25
+WIDE_STEPS = 60
 
 
 def digits(rows=6400):
@@ -119,6 +120,22 @@ class Rival:
     def wide_step(self, batch_size):
         return wide_step(batch_size)
 
+    def listen(self):
+        self.listener = socket.create_server((ray.util.get_node_ip_address(), 0))
+        return self.listener.getsockname()
+
+    def swap(self, size, address=None, times=10):
+        """Seconds in which plain TCP carries this many bytes each way."""
+        data, space = bytes(size * times), bytearray(2**20)
+        with socket.create_connection(address) if address else self.listener.accept()[0] as link:
+            started, left = time.perf_counter(), len(data)
+            sender = threading.Thread(target=link.sendall, args=(data,))
+            sender.start()
+            while left:
+                left -= link.recv_into(space) or left
+            sender.join()
+        return (time.perf_counter() - started) / times
+
     def fit_alone(self, index):
         x, y = digits()
         return timed_fit(tutorial_network(), x[index::2], y[index::2], BATCH // 2)
@@ -133,6 +150,12 @@ def start_rivals(together):
     if together:
         ray.get([rival.join.remote(index, addresses) for index, rival in enumerate(rivals)])
     return rivals
+
+
+def bare_transfer(rivals, size):
+    first, second = rivals
+    address = ray.get(first.listen.remote())
+    return max(ray.get([first.swap.remote(size), second.swap.remote(size, address)]))
 
 
 def stock_fit(rivals):

@@ -41,7 +41,7 @@ from glue_ray_magics.train.core.places import Place
 from glue_ray_magics.train.core.rank import WAKE_SECONDS, Rank
 from glue_ray_magics.train.data.shards import shard
 from glue_ray_magics.train.errors import TrainingError
-from glue_ray_magics.train.worker import capture, failures, invitation, totals
+from glue_ray_magics.train.worker import allocator, capture, failures, invitation, totals
 from glue_ray_magics.train.worker.files import SessionFiles
 from glue_ray_magics.train.worker.host import Host
 from glue_ray_magics.train.worker.members import Members
@@ -61,6 +61,7 @@ class Worker:
         threads = str(cpus or max(1, node_threads // place.neighbours))
         os.environ.update(environment, OMP_NUM_THREADS=threads)
         os.environ["MPLBACKEND"] = f"module://{__package__}.plot_backend"
+        allocator.keep_freed_memory()
         self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = queue.SimpleQueue()
         self._load = time.monotonic(), time.process_time(), False
         self._interruptible = False
