@@ -119,7 +119,8 @@ class GradientExchange:
             )
             # A GPU has its queue of work, and would only stand idle during the copy.
             if bucket + 1 < len(given) and not tf.config.list_logical_devices("GPU"):
-                for later in backward[ends[bucket] : ends[bucket + 1]]:
+                made = backward[ends[bucket - 1] if bucket else 0 : ends[bucket]]
+                for later in _not_needed(made, tensors) + backward[ends[bucket] : ends[bucket + 1]]:
                     if later.inputs:
                         tf_private.run_after(later, turn.op)
         self._carrier = turn.op
@@ -175,6 +176,19 @@ class GradientExchange:
                 if not is_read:
                     written[handle] = most
         return needs
+
+
+def _not_needed(operations: list[Any], tensors: list[Any]) -> list[Any]:
+    """Those that the tensors can do without, such as the gradient of their layer's input."""
+    needed, found = {tensor.op for tensor in tensors}, []
+    for each in reversed(operations):
+        if each.op_def.is_stateful:  # `tf.function` may add an edge from anything before it.
+            break
+        if each in needed:
+            needed.update(each.control_inputs, (tensor.op for tensor in each.inputs))
+        else:
+            found.append(each)
+    return found
 
 
 def _writes(operation: Any) -> bool:
