@@ -21,6 +21,7 @@ class Members:
         self._host = host
         self._frameworks = frameworks
         self._started: dict[str, Member] = {}
+        self._joining: dict[str, list[ModuleType]] = {}
         self._running: tuple[Cell, contextlib.ExitStack] | None = None
         for framework in frameworks:
             after_any_import(framework.modules, functools.partial(self._imported, framework))
@@ -29,11 +30,20 @@ class Members:
         return iter(list(self._started.values()))
 
     def _imported(self, framework: Framework, module: ModuleType) -> None:
+        modules = [module]
+        if framework.name in self._joining:  # Its start imports another of its libraries.
+            self._joining[framework.name].insert(-1, module)
+            return
         if framework.name not in self._started:
-            self._started[framework.name] = framework.join(self._host)
+            self._joining[framework.name] = modules
+            try:
+                self._started[framework.name] = framework.join(self._host)
+            finally:
+                del self._joining[framework.name]
             if self._running is not None:
                 self._wrap(self._started[framework.name], *self._running)
-        self._started[framework.name].imported(module)
+        for each in modules:
+            self._started[framework.name].imported(each)
 
     def _wrap(self, member: Member, cell: Cell, stack: contextlib.ExitStack) -> None:
         stack.enter_context(member.running(cell))
