@@ -72,7 +72,7 @@ class ProcessGroup:
         store = _serve(host, rank.size) if rank.is_chief else None
         master, port = rank.exchange("starting PyTorch", store and (host, store.port))[0]
         if store is None:
-            store = dist.TCPStore(master, port, rank.size)
+            store = _store(master, port, rank.size)
         self._variables = {
             **self._place_variables([view.node for view in views]),
             **_interface_variables(host),
@@ -152,9 +152,19 @@ def _serve(host: str, size: int) -> Any:
     listener = socket.socket(family)
     listener.bind((host, 0))
     port = listener.getsockname()[1]
-    return dist.TCPStore(
+    return _store(
         host, port, size, True, wait_for_workers=False, master_listen_fd=listener.detach()
     )
+
+
+def _store(*args: Any, **kwargs: Any) -> Any:
+    """Without a name server, its C++ code prints a warning that has no consequence."""
+    with open(os.dup(2), "wb") as stderr, open(os.devnull, "wb") as nowhere:
+        os.dup2(nowhere.fileno(), 2)
+        try:
+            return dist.TCPStore(*args, **kwargs)
+        finally:
+            os.dup2(stderr.fileno(), 2)
 
 
 def _interface_variables(host: str) -> dict[str, str]:
