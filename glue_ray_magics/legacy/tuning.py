@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import logging
-import os
 import sys
 import weakref
 from collections.abc import Callable, Iterator
@@ -12,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import ray.air
 
+from glue_ray_magics.common.environ import with_variables
 from glue_ray_magics.legacy import configs, notice, ray_private, routing, storage, tune_functions
 from glue_ray_magics.legacy.session import OLD_NAME_KEY
 
@@ -93,7 +93,7 @@ def _translate_arguments(kwargs: dict[str, Any], stack: contextlib.ExitStack) ->
     if isinstance(kwargs.get("chdir_to_trial_dir"), bool):
         old.append("chdir_to_trial_dir")
         wanted = str(int(kwargs.pop("chdir_to_trial_dir")))
-        stack.enter_context(_environment(RAY_CHDIR_TO_TRIAL_DIR=wanted))
+        stack.enter_context(with_variables(RAY_CHDIR_TO_TRIAL_DIR=wanted))
     for name in ("server_port", "trial_executor"):
         if kwargs.pop(name, None) is not None:
             raise TypeError(f"Ray removed tune.run({name}=), with no replacement. Leave it out.")
@@ -111,7 +111,7 @@ def _show_table(kwargs: dict[str, Any], stack: contextlib.ExitStack) -> None:
     """Tune's own notebook reporter clears the cell, and with it whatever the user printed."""
     from glue_ray_magics.legacy.trial_table import TrialTable
 
-    stack.enter_context(_environment(RAY_AIR_NEW_OUTPUT="0"))
+    stack.enter_context(with_variables(RAY_AIR_NEW_OUTPUT="0"))
     verbose = kwargs.get("verbose")
     if getattr(verbose, "value", verbose) == 0:
         return
@@ -138,22 +138,8 @@ def _is_old_trainer(trainable: object) -> bool:
 def _without_migration_warnings(silent: bool) -> Iterator[None]:
     """Our one line stands for Ray's paragraphs."""
     with (
-        _environment(RAY_TRAIN_ENABLE_V2_MIGRATION_WARNINGS="0")
+        with_variables(RAY_TRAIN_ENABLE_V2_MIGRATION_WARNINGS="0")
         if silent
         else contextlib.nullcontext()
     ):
         yield
-
-
-@contextlib.contextmanager
-def _environment(**values: str) -> Iterator[None]:
-    before = {name: os.environ.get(name) for name in values}
-    os.environ.update(values)
-    try:
-        yield
-    finally:
-        for name, value in before.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import os
 from typing import Callable
 
-from glue_ray_magics.link.errors import SettingError
 from glue_ray_magics.train.core.messages import ResumePoint
+from glue_ray_magics.train.driver.durations import seconds_from
 from glue_ray_magics.train.driver.point_files import PointFiles
 from glue_ray_magics.train.errors import CheckpointError
 
@@ -16,16 +15,7 @@ _EARLIER_FITS_BYTES = 256 * 2**20
 
 
 def snapshot_seconds() -> float:
-    text = os.environ.get(INTERVAL_VARIABLE) or "60"
-    try:
-        seconds = float(text)
-    except ValueError:
-        seconds = 0
-    if not seconds > 0:
-        raise SettingError(
-            f"{INTERVAL_VARIABLE} must be a number of seconds above 0, not {text!r}."
-        )
-    return seconds
+    return seconds_from(INTERVAL_VARIABLE, 60)
 
 
 class ResumePoints:

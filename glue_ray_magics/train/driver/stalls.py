@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import os
-
-from glue_ray_magics.link.errors import SettingError
 from glue_ray_magics.train.core.messages import Status, Wait
+from glue_ray_magics.train.driver.durations import seconds_from
 from glue_ray_magics.train.errors import StallError, name_ranks
 
 TIMEOUT_VARIABLE = "GLUE_RAY_STALL_TIMEOUT"
@@ -16,14 +14,7 @@ SILENT_SECONDS = 5.0
 
 
 def stall_timeout() -> float:
-    text = os.environ.get(TIMEOUT_VARIABLE) or "600"
-    try:
-        seconds = float(text)
-    except ValueError:
-        seconds = 0
-    if not seconds > 0:
-        raise SettingError(f"{TIMEOUT_VARIABLE} must be a number of seconds above 0, not {text!r}.")
-    return seconds
+    return seconds_from(TIMEOUT_VARIABLE, 600)
 
 
 class StallWatch:

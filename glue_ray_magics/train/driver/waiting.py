@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import os
 import time
 from dataclasses import replace
 from typing import Callable
 
-from glue_ray_magics.link.errors import ResourceError, SettingError
+from glue_ray_magics.link.errors import ResourceError
 from glue_ray_magics.train.driver import nodes
+from glue_ray_magics.train.driver.durations import seconds_from
 from glue_ray_magics.train.driver.placement import Offer, Plan, Shape, count, make_plan, settle
 from glue_ray_magics.train.driver.reservations import Request
 
@@ -26,14 +26,7 @@ _LOOK_SECONDS = 0.25
 
 
 def worker_timeout() -> float:
-    text = os.environ.get(TIMEOUT_VARIABLE) or "900"
-    try:
-        seconds = float(text)
-    except ValueError:
-        seconds = 0
-    if not seconds > 0:
-        raise SettingError(f"{TIMEOUT_VARIABLE} must be a number of seconds above 0, not {text!r}.")
-    return seconds
+    return seconds_from(TIMEOUT_VARIABLE, 900)
 
 
 def wait_for_room(asked: Shape, notice: Callable[[str], None]) -> tuple[Shape, Plan]:

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+from glue_ray_magics.common.environ import with_variables
 from glue_ray_magics.train.torch import process_state
 from glue_ray_magics.train.worker.host import Host
 
@@ -82,7 +83,7 @@ class ProcessGroup:
         if self.device.type == "cpu":  # Without this, Accelerate takes a CPU process to be alone.
             self._variables["ACCELERATE_USE_CPU"] = "true"
         backend = backend_for([view.has_own_gpu for view in views])
-        with _environment(self._variables):
+        with with_variables(**self._variables):
             self._init(
                 backend, store=store, rank=rank.index, world_size=rank.size, timeout=_NO_LIMIT
             )
@@ -117,7 +118,7 @@ class ProcessGroup:
         """They are set only around a cell, or the session would take them over as its own."""
         with self._cell:
             if are_wanted:
-                self._cell.enter_context(_environment(self._variables))
+                self._cell.enter_context(with_variables(**self._variables))
             yield
 
     def accept_calls(self) -> None:
@@ -134,7 +135,7 @@ class ProcessGroup:
                 return
             if not self.is_ready:  # The session could not see that the cell uses PyTorch.
                 self.open()
-            self._cell.enter_context(_environment(self._variables))
+            self._cell.enter_context(with_variables(**self._variables))
 
         @functools.wraps(self._destroy)
         def destroy_process_group(group: Any = None) -> None:
@@ -175,17 +176,3 @@ def _interface_variables(host: str) -> dict[str, str]:
     found = [name for name, addresses in interfaces if host in (a.address for a in addresses)]
     wanted = {"GLOO_SOCKET_IFNAME": "{}", "NCCL_SOCKET_IFNAME": "={}"} if found else {}
     return {name: form.format(found[0]) for name, form in wanted.items() if name not in os.environ}
-
-
-@contextlib.contextmanager
-def _environment(variables: dict[str, str]) -> Iterator[None]:
-    before = {name: os.environ.get(name) for name in variables}
-    os.environ.update(variables)
-    try:
-        yield
-    finally:
-        for name, value in before.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value
