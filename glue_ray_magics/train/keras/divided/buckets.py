@@ -146,6 +146,10 @@ class GradientExchange:
     def update_while_waiting(self) -> None:
         """At the trace's end: what needs only the first buckets is done before the next wait."""
         if len(self._finishes) > 1:
+            operations = self.graph.get_operations()
+            for operation in operations[operations.index(self._finishes[0]) :]:
+                if operation.type == "IdentityN" and not operation.control_inputs:
+                    _bypass(operation)
             for operation, needs in self._needs().items():
                 if 0 < needs < len(self._finishes) and _writes(operation):
                     tf_private.run_after(self._finishes[needs], operation)
@@ -176,6 +180,15 @@ class GradientExchange:
                 if not is_read:
                     written[handle] = most
         return needs
+
+
+def _bypass(identity: Any) -> None:
+    """Keras 2 passes all gradients through one such operation, so each would wait for the last."""
+    for source, copy in zip(list(identity.inputs), identity.outputs):
+        for consumer in copy.consumers():
+            for position, tensor in enumerate(list(consumer.inputs)):
+                if tensor is copy:
+                    tf_private.replace_input(consumer, position, source)
 
 
 def _not_needed(operations: list[Any], tensors: list[Any]) -> list[Any]:
