@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import secrets
 
 import pytest
@@ -50,7 +51,8 @@ def test_a_cell_waits_for_its_nodes_and_says_so(connect, version, monkeypatch, c
         runner.run("pass", Shape(workers=100_000))
     assert runner.run("world_size", Shape(workers=2)) == 2
     said = capsys.readouterr()
-    assert "for 2 nodes (asked for): there is room for 0 of 2 workers." in said.err
+    # The autoscaler may have begun before the first line.
+    assert re.search(r"for 2 nodes \((asked for|\d starting)\): there is room for 0 of 2", said.err)
     assert "for 2 nodes (2 starting)" in said.err
     assert "Starting 2 workers on 2 nodes." in said.out
     assert len(nodes.live_nodes()) == 2

@@ -4,6 +4,7 @@ import contextlib
 import io
 import os
 import pickle
+import signal
 import sys
 import tempfile
 import textwrap
@@ -122,3 +123,11 @@ def either_keras(request, shell):
     if request.param == "keras3":
         shell.run("import keras")
     return shell
+
+
+@pytest.fixture
+def interrupt():
+    # A shell makes the commands that it runs in the background ignore the signal.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield lambda: os.kill(os.getpid(), signal.SIGINT)
+    signal.signal(signal.SIGINT, before)

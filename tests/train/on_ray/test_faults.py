@@ -67,14 +67,6 @@ def when_faulted(action):
     threading.Thread(target=wait, daemon=True).start()
 
 
-@pytest.fixture
-def interrupt():
-    # A shell makes the commands that it runs in the background ignore the signal.
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield lambda: os.kill(os.getpid(), signal.SIGINT)
-    signal.signal(signal.SIGINT, before)
-
-
 def test_an_error_on_all_ranks_keeps_the_workers_and_what_was_assigned(shell):
     before = shell.on_ranks("os.getpid()")
     error = shell.attempt("%%distributed\nso_far = 1\n1 / 0").error

@@ -122,19 +122,19 @@ def test_a_shape_error_shows_the_users_line(shell):
     assert not notices(shell.run(f"%%distributed\n{EPOCH}"))
 
 
-def interrupt_once(path):
+def interrupt_once(path, interrupt):
     def wait():
         deadline = time.monotonic() + 120
         while not Path(path).exists() and time.monotonic() < deadline:
             time.sleep(0.05)
-        os.kill(os.getpid(), 2)
+        interrupt()
 
     threading.Thread(target=wait, daemon=True).start()
 
 
-def test_a_stop_halts_all_ranks_at_one_step_and_keeps_the_model(shell):
+def test_a_stop_halts_all_ranks_at_one_step_and_keeps_the_model(shell, interrupt):
     loop = TRAIN.format(epochs=10**6, in_step="if epoch == 2: open('begun', 'w').close()")
-    interrupt_once("begun")
+    interrupt_once("begun", interrupt)
     assert isinstance(shell.attempt(f"%%distributed\n{MAKE}{loop}").error, KeyboardInterrupt)
     steps = shell["model"][1].num_batches_tracked.item()
     assert steps == shell["optimizer"].state[shell["first"].weight]["step"] > 4
