@@ -12,6 +12,7 @@ from types import FrameType
 from typing import Any
 
 from glue_ray_magics.common.user_modules import is_installed
+from glue_ray_magics.train.core.names import names_in
 
 # With one of these, a loop converts NumPy batches for itself.
 _CONVERSIONS = {"from_numpy", "tensor", "Tensor", "FloatTensor", "LongTensor", "astype"}
@@ -69,7 +70,7 @@ def _loops() -> Iterator[tuple[ast.For, FrameType]]:
 def converts_its_batches() -> bool:
     """Whether the loop that is beginning was written for NumPy arrays."""
     for loop, _ in _loops():
-        names = _names(loop.target)
+        names = names_in(loop.target)
         calls = (node for node in ast.walk(loop) if isinstance(node, ast.Call))
         for call in calls:
             if isinstance(call.func, ast.Attribute) and call.func.attr in _CONVERSIONS:
@@ -80,10 +81,6 @@ def converts_its_batches() -> bool:
                     return True
         break
     return False
-
-
-def _names(node: ast.AST) -> set[str]:
-    return {each.id for each in ast.walk(node) if isinstance(each, ast.Name)}
 
 
 def planned_epochs() -> int:

@@ -14,7 +14,6 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Subset
 
-from glue_ray_magics.train.core.packing import Packer
 from glue_ray_magics.train.data.feed import DEFAULT_BATCH_SIZE
 from glue_ray_magics.train.data.sources import Batches
 from glue_ray_magics.train.errors import DataError
@@ -240,6 +239,7 @@ def _dealt(
 ) -> Callable[[], Iterator[Part]]:
     """For a stream, which has no indices: rank 0 reads it, and sends each rank its part."""
     host = division.host
+    packer = host.workspace.new_packer  # It sends a view's own values, and the notebook's classes.
     stream = iter(loader) if host.rank.is_chief else None
 
     def deal() -> Iterator[Part]:
@@ -260,9 +260,6 @@ def _dealt(
             if hands[0] is None:
                 return
             yield hands[0]
-
-    def packer() -> Packer:  # It sends a view's own values, and knows the notebook's classes.
-        return Packer(host.workspace.namespace, host.workspace.packer.frameworks)
 
     return deal
 

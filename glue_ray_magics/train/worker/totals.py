@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from glue_ray_magics.train.core.messages import Cell
-from glue_ray_magics.train.core.packing import Packer
+from glue_ray_magics.train.core.names import names_in
 from glue_ray_magics.train.errors import TrainingError
 from glue_ray_magics.train.worker.host import Host
 from glue_ray_magics.train.worker.members import Members
@@ -31,9 +31,7 @@ def sum_over_ranks(host: Host, members: Members, value: Any) -> Any:
 
 
 def _exchange(host: Host, members: Members, purpose: str, value: Any) -> list[Any]:
-    def packer() -> Packer:  # A new one, so that a copy never stands for the cell's own variable.
-        return Packer(host.workspace.namespace, host.workspace.packer.frameworks)
-
+    packer = host.workspace.new_packer
     for member in members:
         member.before_exchange(purpose)
     values = []
@@ -81,16 +79,12 @@ def _accounted_for(source: str) -> set[str]:
             nodes += node.args
         elif isinstance(node, ast.Assign) and _is_about_the_process(node.value):
             nodes += node.targets
-    return {"rank", *(name for node in nodes for name in _names(node))}
+    return {"rank", *(name for node in nodes for name in names_in(node))}
 
 
 def _is_about_the_process(node: ast.AST) -> bool:
     text = ast.unparse(node).lower()
     return any(word in text for word in ("rank", "time", "perf_counter", "getpid"))
-
-
-def _names(node: ast.AST) -> list[str]:
-    return [each.id for each in ast.walk(node) if isinstance(each, ast.Name)]
 
 
 def _numbers(value: Any, depth: int) -> list[float]:

@@ -216,6 +216,10 @@ class Workspace:
         } or {RESULT: packed}
         return Snapshot(self._with_definitions(payloads, read), read)
 
+    def new_packer(self) -> Packer:
+        """For values that ranks send each other, so that none stands for a cell's own variable."""
+        return Packer(self.namespace, self.packer.frameworks)
+
     def pack_names(self, names: Sequence[str]) -> dict[str, Packed]:
         """As `snapshot`, for several values. They are not copied, so must be sent at once."""
         read: dict[str, Any] = {}
