@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
 
 MASK = "****"
 
@@ -42,6 +43,11 @@ def redact(text: str) -> str:
 def redact_value(name: str, value: str) -> str:
     """The value of a variable, argument or tag, as it may be shown."""
     return MASK if _SECRET_NAME.search(name) else redact(value)
+
+
+def redact_tags(tags: Mapping[str, str]) -> dict[str, str]:
+    """A session's tags, as they may be shown or stored."""
+    return {name: redact_value(name, value) for name, value in tags.items()}
 
 
 def _mask_url_user(match: re.Match[str]) -> str:

@@ -65,5 +65,8 @@ ADOPT = Call[AdoptArguments, None](Method.ADOPT)
 LAST_MESSAGE = Call[NoArguments, list[str]](Method.LAST_MESSAGE)
 PACKAGE_PART = Call[PackagePartArguments, None](Method.PACKAGE_PART)
 
+# The session kernel answers all others, so a notebook on its machine may ask it directly.
+AGENT_METHODS = frozenset(call.method for call in (ADOPT, KEEP, LOGS, STATUS, STOP, TAGS))
+
 # The agent asks this of the session kernel, for STATUS.
 USAGE = Call[NoArguments, Status](Method.USAGE)
