@@ -29,6 +29,7 @@ class SessionSpec:
     keras_version: int = 2
     framework_logs: bool = False
     legacy_ray: bool = True
+    glue_packages: bool = False  # install those that Glue provided when a cell imports one
     notebook_magics: list[str] = field(default_factory=list)  # for hints on the session
 
 

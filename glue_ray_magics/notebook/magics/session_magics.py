@@ -37,6 +37,8 @@ class SessionMagics:
         if choice not in ("", "on", "off"):
             raise SettingError(f"%glue_ray takes nothing, or off; {choice!r} is neither.")
         self._controller.cells_on_session = choice != "off"
+        if choice != "off":
+            self._controller.settings.assign("session_type", "glue_ray")
         if choice == "off" and self._controller.running():
             print("Cells run in the notebook kernel. The session runs on until %stop_session.")
 
