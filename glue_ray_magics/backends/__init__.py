@@ -17,5 +17,6 @@ def backend_for(settings: Settings) -> Backend:
 
         return GlueBackend(settings)
     from glue_ray_magics.backends.jobs.backend import JobsBackend
+    from glue_ray_magics.backends.jobs.url_provider import UrlProvider
 
-    return JobsBackend(settings)
+    return JobsBackend(settings, UrlProvider(settings["cluster"], settings["cluster_ca"]))

@@ -140,6 +140,13 @@ _SETTINGS = (
         glue_arguments=("--working-dir",),
     ),
     Setting(
+        "start_timeout",
+        kinds.MINUTES,
+        "How long a cluster may take to come up, or to begin the session's job.",
+        default=10.0,
+        scope=Scope.NOT_ON_GLUE,
+    ),
+    Setting(
         "install_timeout",
         kinds.MINUTES,
         "How long installing packages may take.",

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from glue_ray_magics.backends.jobs.address import Address
 from glue_ray_magics.backends.jobs.dashboard import Dashboard
+from glue_ray_magics.backends.jobs.url_route import UrlRoute
 from glue_ray_magics.common.versions import version_of
 from glue_ray_magics.link.errors import ClusterError, GlueRayError, SettingError
 from glue_ray_magics.link.frames import LinkBroken
@@ -23,7 +24,8 @@ def require_supported(version: str) -> str:
 def diagnose(address: Address, authority: str | None) -> list[Finding]:
     reached = Finding("reachability", True, f"{address.url} answers")
     try:
-        dashboard = Dashboard(address, authority)
+        route = UrlRoute(address, authority)
+        dashboard = Dashboard(route)
         version = dashboard.ray_version()
     except SettingError as error:
         return [Finding("settings", False, str(error))]
@@ -34,7 +36,7 @@ def diagnose(address: Address, authority: str | None) -> list[Finding]:
 
     checks: dict[str, Callable[[], str]] = {
         "version": lambda: require_supported(version),
-        "credentials": lambda: _credentials(dashboard),
+        "credentials": lambda: _credentials(dashboard, route),
         "log access": lambda: _log_access(dashboard),
     }
     findings = [reached]
@@ -46,10 +48,10 @@ def diagnose(address: Address, authority: str | None) -> list[Finding]:
     return findings
 
 
-def _credentials(dashboard: Dashboard) -> str:
+def _credentials(dashboard: Dashboard, route: UrlRoute) -> str:
     dashboard.jobs()
-    if dashboard.token:
-        return f"the token from {dashboard.token.source} is accepted"
+    if route.token:
+        return f"the token from {route.token.source} is accepted"
     return "the jobs API lets us in without a Ray token"
 
 

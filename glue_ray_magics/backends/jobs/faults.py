@@ -6,6 +6,7 @@ import http.client
 import socket
 import ssl
 from collections.abc import Iterator
+from urllib.parse import urlsplit
 
 import requests
 
@@ -38,6 +39,22 @@ def not_ray(address: Address, seen: str) -> str:
     else:
         advice = f"Check the port (usually {DASHBOARD_PORT}) and any path prefix."
     return f"{address.url} is not a Ray dashboard: {seen}. {advice}"
+
+
+def describe_answer(url: str, response: requests.Response, token: str | None) -> str:
+    code = response.status_code
+    if code == 413:
+        return f"A proxy before {url} limits request bodies. Let it accept 1 MB."
+    if code in (502, 503, 504):
+        return (
+            f"The proxy at {url} cannot reach Ray's dashboard (HTTP {code}). "
+            "Check that the cluster's head is running."
+        )
+    last_line = (response.text.strip().splitlines() or [""])[-1]
+    if token:
+        last_line = last_line.replace(token, "***")
+    path = urlsplit(response.url).path
+    return f"{url} answered {path} with HTTP {code}: {redact(last_line)[:300]}"
 
 
 def describe_fault(address: Address, error: BaseException, *, proxied: bool) -> str:

@@ -24,17 +24,22 @@ from glue_ray_magics.link.dashboard.wire import (
 )
 from glue_ray_magics.link.errors import NotSupportedError, SessionStartError
 from glue_ray_magics.link.frames import LinkBroken
+from glue_ray_magics.link.job_variables import ENDS_CLUSTER
 
 SESSION_KEY = "glue-ray-session"
 TAGS_KEY = "glue-ray-tags"
 _LINK_KEY = "glue-ray-link"
 _DIAL_SECONDS = 10.0
 _FIRST_DIAL_SECONDS = 90.0  # the agent has yet to import Ray, perhaps from a cold disk
-_PENDING_SECONDS = 300.0
 
 
 def has_ended(details: dict[str, Any]) -> bool:
     return details["status"] not in ("PENDING", "RUNNING")
+
+
+def job_id(session_id: str) -> str:
+    """It is part of URLs and file names; the prefix keeps look-alikes apart."""
+    return Names.of(session_id).prefix + re.sub(r"[^\w-]", "_", session_id, flags=re.ASCII)[:80]
 
 
 class Job:
@@ -42,13 +47,12 @@ class Job:
 
     def __init__(self, dashboard: Dashboard, session_id: str) -> None:
         self._dashboard = dashboard
-        self._session_id = session_id
+        self.session_id = session_id
         self._names = Names.of(session_id)
-        # The id is part of URLs and file names; the prefix keeps look-alikes apart.
-        self.id = self._names.prefix + re.sub(r"[^\w-]", "_", session_id, flags=re.ASCII)[:80]
+        self.id = job_id(session_id)
         self._dial_seconds = _DIAL_SECONDS
 
-    def submit(self, tags: dict[str, str]) -> None:
+    def submit(self, tags: dict[str, str], *, ends_cluster: bool) -> None:
         """Anyone with the dashboard can read a job's description, so the spec is not in it."""
         self._dashboard.put_package(self._names.source, source_archive())
         python = '"$(command -v python || command -v python3)"'
@@ -59,14 +63,17 @@ class Job:
                 "entrypoint": (
                     # `python -m` looks in its folder first, which could hide our source.
                     f"cd / && exec {python} -m glue_ray_magics.cluster.job "
-                    + shlex.quote(self._session_id)
+                    + shlex.quote(self.session_id)
                 ),
                 "runtime_env": {
                     "py_modules": [package_uri(self._names.source)],
-                    "env_vars": {"RAY_JOB_STOP_WAIT_TIME_S": "20"},  # time to clean up
+                    "env_vars": {
+                        "RAY_JOB_STOP_WAIT_TIME_S": "20",  # time to clean up
+                        **({ENDS_CLUSTER: "1"} if ends_cluster else {}),
+                    },
                 },
                 "metadata": {
-                    SESSION_KEY: self._session_id,
+                    SESSION_KEY: self.session_id,
                     TAGS_KEY: json.dumps(shown_tags),
                     _LINK_KEY: str(LINK_VERSION),
                 },
@@ -77,11 +84,11 @@ class Job:
     def details(self) -> dict[str, Any] | None:
         return self._dashboard.job(self.id)
 
-    def wait_until_running(self, seconds: float = _PENDING_SECONDS) -> None:
+    def wait_until_running(self, seconds: float) -> None:
         if not self._wait_for(lambda details: details["status"] != "PENDING", seconds):
             raise SessionStartError(
                 f"The cluster has not started job {self.id} after {seconds:.0f} seconds. "
-                "Look for the cause on its dashboard's Jobs page."
+                "Look for the cause on its dashboard's Jobs page, or raise %start_timeout."
             )
 
     def wait_until_ended(self, seconds: float) -> bool:
@@ -92,7 +99,7 @@ class Job:
         if details["metadata"].get(_LINK_KEY) != str(LINK_VERSION):
             raise NotSupportedError(
                 "Another release of glue-ray-magics started that session. Attach with that "
-                f"release, or end it with `glue-ray stop {self._session_id}`."
+                f"release, or end it with `glue-ray stop {self.session_id}`."
             )
         if not details.get("driver_node_id"):
             raise LinkBroken("the session's job has not started yet")

@@ -17,6 +17,7 @@ from glue_ray_magics.cluster.nodes.node_folder import NodeFolder
 from glue_ray_magics.common.redact import redact
 from glue_ray_magics.common.session_log import SessionLog
 from glue_ray_magics.link.dashboard.wire import LoggedEnding, Names
+from glue_ray_magics.link.job_variables import ENDS_CLUSTER
 
 _LONGEST_TEMPORARY_PATH = 50  # a socket's whole path has about 100 bytes
 _KEPT_LOG_CHARACTERS = 200_000
@@ -45,7 +46,14 @@ class JobFolders:
         names = [f"{entry.name}/" if entry.is_dir() else entry.name for entry in entries]
         if len(names) > _NAMED_FILES:
             names[_NAMED_FILES:] = [f"and {len(names) - _NAMED_FILES} more"]
-        return [f"Left on the cluster's head, in {self.work}: {', '.join(names)}"] if names else []
+        if not names:
+            return []
+        if os.environ.get(ENDS_CLUSTER):
+            return [
+                f"These go with the head's pod, from {self.work}: {', '.join(names)}. "
+                "To keep such files, %download them before %stop_session, or write them to S3."
+            ]
+        return [f"Left on the cluster's head, in {self.work}: {', '.join(names)}"]
 
     def close(self, ending: Ending) -> None:
         """Move the session's log and ending to the job's log, which outlives us, and tidy up."""

@@ -12,7 +12,9 @@ import pytest
 
 from glue_ray_magics.backends.jobs.address import Address
 from glue_ray_magics.backends.jobs.backend import JobsBackend
+from glue_ray_magics.backends.jobs.url_provider import UrlProvider
 from glue_ray_magics.link.errors import ClusterError, SettingError
+from glue_ray_magics.settings.settings import Settings
 from tests.backends.jobs.cluster import free_port
 from tests.support.certificates import make_certificate
 
@@ -69,7 +71,7 @@ def server(answer, certificate=None):
 
 
 def backend(url, authority=None):
-    return JobsBackend({"cluster": url, "cluster_ca": authority, "reconnect_timeout": 1})
+    return JobsBackend(Settings({"GLUE_RAY_RECONNECT_TIMEOUT": "1"}), UrlProvider(url, authority))
 
 
 def failure(url, authority=None):
