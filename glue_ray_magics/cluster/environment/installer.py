@@ -11,7 +11,7 @@ import os
 import re
 import shutil
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -31,6 +31,7 @@ from glue_ray_magics.cluster.environment.requirements import (
     broken_dependents,
     missing_keras,
     readable_requirement,
+    unmet_by_kept,
 )
 from glue_ray_magics.cluster.environment.venvs import VirtualEnv
 from glue_ray_magics.link.errors import PackageError
@@ -39,6 +40,9 @@ _STAND_IN_MARK = "STAND-IN"
 _PROGRESS = re.compile(r"\s*(Download|Build|Collecting|Resolved|Prepared|Installing|Bytecode)")
 _VALID_VERSION = re.compile(r"(\d+!)?\d+(\.\d+)*((a|b|rc)\d+)?(\.post\d+)?(\.dev\d+)?(\+[\w.]+)?")
 _MOST_NOTES = 5
+
+# Given the packages that an install is about to replace, names those that must stay as they are.
+Keep = Callable[[set[str]], Collection[str]]
 
 
 @dataclass
@@ -50,6 +54,7 @@ class Request:
     index_options: dict[str, str] = field(default_factory=dict)
     upgrade: bool = False
     reinstall: bool = False
+    keep: Keep | None = None
 
     @property
     def needs_installer(self) -> bool:
@@ -76,6 +81,7 @@ class Outcome:
 
     added: list[Distribution]
     notes: list[str]
+    kept: Collection[str]  # left as they were, though the installer chose another version
 
 
 def install(
@@ -108,12 +114,22 @@ def install(
     installer.clean_up()
 
     _drop_ray(target, below)
+    kept = _drop_kept(target, below, request.keep) if request.keep else []
     added = Inventory([target.site])
     hides_any = any(below.get(distribution.name) for distribution in added)
     notes = list(broken_dependents(added, below)) if hides_any else []
     if len(notes) > _MOST_NOTES:
         notes[_MOST_NOTES:] = [f"The same goes for {len(notes) - _MOST_NOTES} more packages."]
-    return Outcome(list(added), notes)
+    return Outcome(list(added), [*notes, *unmet_by_kept(added, below, kept)], kept)
+
+
+def _drop_kept(target: VirtualEnv, below: Inventory, keep: Keep) -> Collection[str]:
+    """Not by constraints: to meet them, a resolver goes back to releases that had no bounds yet."""
+    hiding = {each.name: each for each in Inventory([target.site]) if below.get(each.name)}
+    kept = keep(set(hiding))
+    for name in kept:
+        remove_distribution(hiding[name], target)
+    return kept
 
 
 def _drop_ray(target: VirtualEnv, below: Inventory) -> None:

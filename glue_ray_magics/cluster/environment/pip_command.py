@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from glue_ray_magics.cluster.environment.failures import disk_errors
-from glue_ray_magics.cluster.environment.installer import Installer, install
+from glue_ray_magics.cluster.environment.installer import Installer, Keep, install
 from glue_ray_magics.cluster.environment.inventory import Inventory, canonical_name
 from glue_ray_magics.cluster.environment.layer import (
     current_layer,
@@ -43,11 +43,13 @@ class Change:
     tensorflow: list[str] = field(default_factory=list)  # the requirements for it, as typed
 
 
-def run_pip(arguments: Sequence[str], say: Callable[[str], None]) -> Change:
+def run_pip(
+    arguments: Sequence[str], say: Callable[[str], None], keep: Keep | None = None
+) -> Change:
     """Run `install` or `uninstall` in this process's layer. Raises PackageError."""
     subcommand, rest = split_subcommand(arguments)
     with disk_errors():
-        return _install(rest, say) if subcommand == "install" else _uninstall(rest, say)
+        return _install(rest, say, keep) if subcommand == "install" else _uninstall(rest, say)
 
 
 def split_subcommand(arguments: Sequence[str]) -> tuple[str, list[str]]:
@@ -63,10 +65,11 @@ def changes_packages(arguments: Sequence[str]) -> bool:
     return subcommand in ("install", "uninstall") and not {"-h", "--help"}.intersection(rest)
 
 
-def _install(arguments: Sequence[str], say: Callable[[str], None]) -> Change:
+def _install(arguments: Sequence[str], say: Callable[[str], None], keep: Keep | None) -> Change:
     with _staging() as staged:
         layer, visible = current_layer()
         request, quiet = read_install(arguments, visible, os.environ)
+        request.keep = keep
         report = (lambda line: None) if quiet else say
         if request.needs_nothing:
             report("Already installed: " + ", ".join(sorted(request.plan.names)))
@@ -86,6 +89,8 @@ def _install(arguments: Sequence[str], say: Callable[[str], None]) -> Change:
         ]
         if change.requirements:
             change.requirements += request.repeatable_options()
+            # Or another node would replace what was kept here.
+            change.requirements += ["--no-deps"] * bool(outcome.kept)
         _uninterrupted(lambda: merge_into(layer, staged))
     report("Installed " + (", ".join(map(str, outcome.added)) or "nothing new") + ".")
     for note in outcome.notes:

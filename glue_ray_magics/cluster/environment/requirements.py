@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -144,6 +144,18 @@ def broken_dependents(added: Inventory, below: Inventory) -> Iterator[str]:
             new = added.get(needed.name)
             if new and below.get(needed.name) and not admits(needed, new):
                 yield f"{dependent} needs {needed.name}{needed.specifier}, and now has {new}."
+
+
+def unmet_by_kept(added: Inventory, below: Inventory, kept: Collection[str]) -> Iterator[str]:
+    """Say which of the new packages do not admit a version that was kept."""
+    for dependent in added if kept else ():
+        for needed in dependencies(dependent, ""):
+            old = below.get(needed.name)
+            if old and old.name in kept and not admits(needed, old):
+                yield (
+                    f"{dependent} asks for {needed.name}{needed.specifier}, and gets {old}, which "
+                    "is already imported."
+                )
 
 
 def _parse(text: str) -> Requirement | None:

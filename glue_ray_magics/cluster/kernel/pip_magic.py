@@ -17,9 +17,12 @@ from glue_ray_magics.link.errors import PackageError
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
 
+    from glue_ray_magics.cluster.environment.installer import Keep
     from glue_ray_magics.cluster.environment.pip_command import Change
 
 _REDIRECTION = re.compile(r"\||[12&]?>(?!=)")
+
+_after_install: Callable[[Change], None] | None = None
 
 
 def register(
@@ -29,24 +32,35 @@ def register(
 
     Its `requirements` are exact versions, and then index options, each of which is one word.
     """
+    global _after_install
+    _after_install = after_install
 
     def pip(line: str) -> None:
         """Install packages for this session and its workers: %pip install PACKAGE...
 
         Your own environment stays as it is, and the packages go when the session ends.
         """
-        from glue_ray_magics.cluster.environment.pip_command import changes_packages, run_pip
+        from glue_ray_magics.cluster.environment.pip_command import changes_packages
 
         arguments = _split(line)
-        if not changes_packages(arguments):
+        if changes_packages(arguments):
+            change_packages(_without_redirection(arguments), print)
+        else:
             _run_in_shell(shell, line)
-            return
-        change = run_pip(_without_redirection(arguments), print)
-        _take_effect(change)
-        if after_install and change.requirements:
-            after_install(change)
 
     shell.register_magic_function(pip, "line", "pip")
+
+
+def change_packages(
+    arguments: list[str], say: Callable[[str], None], keep: Keep | None = None
+) -> None:
+    """Run pip's `install` or `uninstall` for this kernel, its workers and the other nodes."""
+    from glue_ray_magics.cluster.environment.pip_command import run_pip
+
+    change = run_pip(arguments, say, keep)
+    _take_effect(change)
+    if _after_install and change.requirements:
+        _after_install(change)
 
 
 def _split(line: str) -> list[str]:
@@ -77,7 +91,7 @@ def _take_effect(change: Change) -> None:
     importlib.invalidate_caches()
     for file in change.path_files:
         site.addpackage(str(file.parent), file.name, None)
-    if stale := _imported(change.replaced):
+    if stale := imported(change.replaced):
         print(
             f"Already imported, so cells keep the earlier version: {', '.join(stale)}. To use the "
             "new one, name it in %additional_python_modules and run %stop_session."
@@ -91,7 +105,7 @@ def _take_effect(change: Change) -> None:
         extend_runtime_env({"env_vars": {"GLUE_RAY_PACKAGES_VERSION": uuid.uuid4().hex}})
 
 
-def _imported(packages: set[str]) -> list[str]:
+def imported(packages: set[str]) -> list[str]:
     """Those of the packages whose modules this process holds."""
     from importlib import metadata
 
