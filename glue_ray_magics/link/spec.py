@@ -45,6 +45,8 @@ class SessionInfo:
     dashboard_url: str | None = None
     tags: dict[str, str] = field(default_factory=dict)
     kept: bool = False
+    head_host: str = ""  # as that machine or pod calls itself
+    head_namespace: str = ""  # if it is a pod of Kubernetes
     notes: list[str] = field(default_factory=list)  # shown once, when the session has started
 
     @classmethod
