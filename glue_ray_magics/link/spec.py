@@ -24,6 +24,7 @@ class SessionSpec:
     tags: dict[str, str] = field(default_factory=dict)
     idle_timeout: float | None = None  # minutes; None is the default, which depends on `keep`
     timeout: float = TIMEOUT_MINUTES
+    start_timeout: float = 10.0  # minutes, not counting installs
     install_timeout: float = 10.0
     keep: bool = False
     keras_version: int = 2
