@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import io
 import json
 import sys
 from collections.abc import Callable, Sequence
@@ -21,6 +22,9 @@ Command = Callable[[argparse.Namespace], int]
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # As on stderr, so that an ASCII locale cannot make a name or a log line an error.
+        sys.stdout.reconfigure(errors="backslashreplace")
     options = _parser().parse_args(arguments)
     try:
         return int(options.run(options))
@@ -55,7 +59,8 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument("--cluster", help="local, glue or a URL, as for %%cluster")
         command.add_argument("--json", action="store_true", help="print JSON")
     kernelspec.add_arguments(add("install-kernel", kernelspec.run, "register the glue_ray kernel"))
-    migrate.add_arguments(add("migrate", migrate.run, "point notebooks at the glue_ray kernel"))
+    summary = "point notebooks at the glue_ray kernel, and check them or job scripts"
+    migrate.add_arguments(add("migrate", migrate.run, summary))
     return parser
 
 
