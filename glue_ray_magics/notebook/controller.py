@@ -42,6 +42,7 @@ class Controller:
         # The session that ran last, so that its logs can be read after it has ended.
         self.previous: tuple[Backend, str] | None = None
         self.previous_out_of_reach = False
+        self.is_starting = False  # read by other threads, when the kernel must leave
         self._shell = shell
         self._relay = relay
         self._deferred_cells: list[str] = []
@@ -66,7 +67,12 @@ class Controller:
         """The session to run a cell on, started if need be."""
         with self._starting:
             self.raise_if_lost()
-            session = self.running() or self._start()
+            session = self.running()
+            self.is_starting = not session
+            try:
+                session = session or self._start()
+            finally:
+                self.is_starting = False
         self._refuse_wrong_place(session)
         for text in self._files.before_cell() if self._files else ():
             self._relay.notice(text)
