@@ -26,6 +26,7 @@ setup-full: setup .venv/.installed-full
 
 # The newest Keras 3 that workers refuse, and the oldest that they admit.
 OLD_KERAS := 3.7 3.8
+COLAB_KERNEL := ipykernel==6.17.1 ipython==7.34.0 jupyter_client==7.4.9 traitlets==5.7.1
 
 # PyTorch comes first and through pip, whose settings are where a machine names its CPU-only build.
 .venv/.installed-full: .venv/.installed requirements/full.txt scripts/setup-old-ray.sh
@@ -35,6 +36,8 @@ OLD_KERAS := 3.7 3.8
 	bash scripts/setup-old-ray.sh
 	for release in $(OLD_KERAS); do $(UV) pip install --quiet --python $(BIN)/python --no-deps \
 		--compile-bytecode --target .venvs/keras$$release "keras==$$release.*" || exit; done
+	$(UV) pip install --quiet --python $(BIN)/python --compile-bytecode \
+		--target .venvs/ipykernel6.17 $(COLAB_KERNEL)
 	touch $@
 
 demo: setup
@@ -90,7 +93,7 @@ soak: setup-full
 # h5py is left to TensorFlow, whose wheels for different Pythons ask for different versions.
 LOCK = $(UV) pip compile pyproject.toml --quiet --universal --python-version 3.10 \
 	--no-emit-package h5py \
-	--no-annotate --custom-compile-command "make lock" --extra tensorflow --group dev
+	--no-annotate --custom-compile-command "make lock" --extra tensorflow --extra kubernetes --group dev
 lock:
 	$(LOCK) --output-file requirements/dev.txt
 	echo torch | $(LOCK) --group full --constraint requirements/dev.txt --excludes /dev/stdin \

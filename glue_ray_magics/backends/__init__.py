@@ -1,4 +1,4 @@
-"""The places where sessions run: this machine, any Ray cluster, and AWS Glue."""
+"""The places where sessions run: this machine, any Ray cluster, Kubernetes, and AWS Glue."""
 
 from __future__ import annotations
 
@@ -17,6 +17,11 @@ def backend_for(settings: Settings) -> Backend:
 
         return GlueBackend(settings)
     from glue_ray_magics.backends.jobs.backend import JobsBackend
+
+    if settings["cluster"] == "kubernetes":
+        from glue_ray_magics.backends.kubernetes.provider import KubernetesProvider
+
+        return JobsBackend(settings, KubernetesProvider(settings))
     from glue_ray_magics.backends.jobs.url_provider import UrlProvider
 
     return JobsBackend(settings, UrlProvider(settings["cluster"], settings["cluster_ca"]))

@@ -24,6 +24,7 @@ from glue_ray_magics.settings.table import (
 )
 from glue_ray_magics.settings.typed_text import find_placeholder, straighten, unquote
 from glue_ray_magics.settings.value_parsers import Refused
+from glue_ray_magics.settings.worker_sizes import is_glue_name
 
 _DEFAULT = "the default"
 _MAX_TAGS = 50
@@ -85,6 +86,16 @@ class Settings:
         """Custom %%configure arguments, each under its `--name`."""
         return dict(self._arguments)
 
+    @property
+    def installs_glue_packages(self) -> bool:
+        """Unless told, only for a notebook that shows that it was written for Glue."""
+        if self.is_set("glue_packages"):
+            return bool(self["glue_packages"])
+        names_a_glue_type = "worker_type" in self._given and is_glue_name(self["worker_type"])
+        return (
+            self.is_set("session_type") or names_a_glue_type or bool(self.given_in(Scope.GLUE_ONLY))
+        )
+
     def assign(self, name: str, value: object, *, key: str = "") -> None:
         """Set from typed text or a literal; None, or no text where that is no value, unsets."""
         setting = SETTINGS[name]
@@ -138,11 +149,13 @@ class Settings:
             tags=self.tags,
             idle_timeout=self["idle_timeout"],
             timeout=self["timeout"],
+            start_timeout=self["start_timeout"],
             install_timeout=self["install_timeout"],
             keep=self["keep_session"],
             keras_version=self["keras_version"],
             framework_logs=self["framework_logs"],
             legacy_ray=self["legacy_ray"],
+            glue_packages=self.installs_glue_packages,
             notebook_magics=list(notebook_magics),
         )
 
@@ -151,10 +164,23 @@ class Settings:
         if self["cluster"] == "glue":
             return []
         unused = self.given_in(Scope.GLUE_ONLY)
+        if self["cluster"] != "kubernetes":
+            unused += self.given_in(Scope.GLUE_AND_KUBERNETES)
         if not self._reads_s3():
             applied = ("%profile", "%region") if self["cluster"] == "local" else ()
             unused += [label for label in self.given_in(Scope.AWS_ACCESS) if label not in applied]
         return unused + [name for name in GLUE_SERVICE_ARGUMENTS if name in self._arguments]
+
+    def notes_on_unused(self) -> list[str]:
+        """Lines for a session's start. A host may well set Kubernetes's variables for everyone."""
+        notes = []
+        if unused := self.without_effect():
+            notes.append(f"These are for Glue, and have no effect here: {', '.join(unused)}.")
+        typed = [SETTINGS[name] for name in self._given]
+        unused = [setting.label for setting in typed if setting.scope is Scope.KUBERNETES_ONLY]
+        if unused and self["cluster"] != "kubernetes":
+            notes.append(f"These have no effect without %cluster kubernetes: {', '.join(unused)}.")
+        return notes
 
     def given_in(self, scope: Scope) -> list[str]:
         """The labels of a scope's settings that were given to us, rather than to AWS's tools."""

@@ -9,6 +9,7 @@ from typing import Any
 
 from glue_ray_magics.link.spec import TIMEOUT_MINUTES
 from glue_ray_magics.settings import value_parsers as kinds
+from glue_ray_magics.settings.worker_sizes import WORKER_TYPE
 
 
 class Form(Enum):
@@ -26,6 +27,8 @@ class Scope(Enum):
     NOT_ON_GLUE = auto()
     AWS_ACCESS = auto()  # how the notebook reaches Glue and S3
     GLUE_ONLY = auto()
+    KUBERNETES_ONLY = auto()
+    GLUE_AND_KUBERNETES = auto()  # where machines are made for a session
 
 
 @dataclass(frozen=True)
@@ -55,18 +58,14 @@ class Setting:
         return f"GLUE_RAY_{self.name.upper()}"
 
 
-_WORKER_TYPES = (
-    *("Z.2X", "Z.1X", "Standard", "G.025X"),
-    *(f"G.{size}X" for size in (1, 2, 4, 8, 12, 16)),
-    *(f"R.{size}X" for size in (1, 2, 4, 8)),
-)
 _ID_LETTERS = "letters, digits and - / . _ #"
 
 _SETTINGS = (
     Setting(
         "cluster",
         kinds.CLUSTER,
-        "Where sessions run: on this machine, on the Ray cluster with that dashboard, or on Glue.",
+        "Where sessions run: on this machine, on the Ray cluster with that dashboard, on a "
+        "cluster made for each on Kubernetes, or on Glue.",
         default="local",
         variables=("RAY_API_SERVER_ADDRESS", "RAY_ADDRESS"),
     ),
@@ -84,6 +83,15 @@ _SETTINGS = (
         "The fewest Ray nodes. The head always runs.",
         default_text="all on this machine, 1 elsewhere",
         glue_arguments=("--auto-scaling-ray-min-workers", "--min-workers"),
+    ),
+    Setting(
+        "worker_type",
+        WORKER_TYPE,
+        "Each node's size on Kubernetes, by Glue's name or as `cpu=4,memory=16Gi,gpu=1`. "
+        "On Glue, Ray needs `Z.2X`.",
+        default="Z.2X",
+        scope=Scope.GLUE_AND_KUBERNETES,
+        aws_names=("glue_worker_type",),
     ),
     Setting(
         "object_memory_head",
@@ -142,7 +150,8 @@ _SETTINGS = (
     Setting(
         "start_timeout",
         kinds.MINUTES,
-        "How long a cluster may take to come up, or to begin the session's job.",
+        "How long a cluster may take to come up, or to begin the session's job. Time in a queue "
+        "and installing packages do not count.",
         default=10.0,
         scope=Scope.NOT_ON_GLUE,
     ),
@@ -207,6 +216,13 @@ _SETTINGS = (
         scope=Scope.NOT_ON_GLUE,
     ),
     Setting(
+        "glue_packages",
+        kinds.SWITCH,
+        "Install a package that Glue provided, such as `awswrangler`, when a cell imports it.",
+        default_text="on after `%glue_ray` or a setting that only Glue has",
+        scope=Scope.NOT_ON_GLUE,
+    ),
+    Setting(
         "session_id_prefix",
         kinds.matching("TEXT", f"up to 218 {_ID_LETTERS}", r"[-/._#A-Za-z0-9]{1,218}"),
         "Session ids become `TEXT-UUID`.",
@@ -226,6 +242,45 @@ _SETTINGS = (
         "Label the session, also while it runs. Repeats add up.",
         form=Form.CELL_MAGIC,
         aws_names=("glue_tags",),
+    ),
+    Setting(
+        "kubernetes_context",
+        kinds.NAME,
+        "The kubeconfig's context to use.",
+        default_text="the current one or, with no kubeconfig, this pod's account",
+        scope=Scope.KUBERNETES_ONLY,
+    ),
+    Setting(
+        "kubernetes_namespace",
+        kinds.KUBERNETES_NAME,
+        "Where sessions' clusters are made.",
+        default_text="the context's",
+        scope=Scope.KUBERNETES_ONLY,
+    ),
+    Setting(
+        "kubernetes_image",
+        kinds.matching("IMAGE", "an image such as rayproject/ray:TAG", r"(?a)\w[\w.:/@-]{0,511}"),
+        "The pods' image, with Ray 2.52 or later.",
+        default_text="Ray's own, of the release that we test",
+        scope=Scope.KUBERNETES_ONLY,
+    ),
+    Setting(
+        "kubernetes_service_account",
+        kinds.KUBERNETES_NAME,
+        "The account that the pods run as, which can give them access to S3.",
+        scope=Scope.KUBERNETES_ONLY,
+    ),
+    Setting(
+        "kubernetes_queue",
+        kinds.KUBERNETES_NAME,
+        "The Kueue queue in which a session waits for its turn.",
+        scope=Scope.KUBERNETES_ONLY,
+    ),
+    Setting(
+        "kubernetes_overlay",
+        kinds.local_path("a YAML file on this machine", os.path.isfile),
+        "Part of a RayJob, merged in last: tolerations, volumes and the like.",
+        scope=Scope.KUBERNETES_ONLY,
     ),
     Setting(
         "profile",
@@ -277,14 +332,6 @@ _SETTINGS = (
         default="4.0",
         scope=Scope.GLUE_ONLY,
         aws_names=("glue_version", "glue_glue_version"),
-    ),
-    Setting(
-        "worker_type",
-        kinds.choice(*_WORKER_TYPES, metavar="NAME"),
-        "Glue's machine type; Ray needs `Z.2X`.",
-        default="Z.2X",
-        scope=Scope.GLUE_ONLY,
-        aws_names=("glue_worker_type",),
     ),
     Setting(
         "max_capacity",

@@ -132,7 +132,7 @@ def _http_url(text: str) -> str:
 
 
 def _cluster(text: str) -> str:
-    if text.lower() in ("local", "glue"):
+    if text.lower() in ("local", "kubernetes", "glue"):
         return text.lower()
     address = re.fullmatch(
         r"(?P<client>ray://)?(?P<host>[\w.-]+|\[[0-9a-f:]+\])(?::(?P<port>\d+))?/?", text, re.I
@@ -248,7 +248,17 @@ NAME = matching("NAME", "a name of up to 255 characters", r"[^\x00-\x1f]{1,255}"
 TEXT = matching("TEXT", "text", r"[^\x00]+")
 SESSION_TYPE = Kind("glue_ray", "glue_ray", _session_type)
 HTTP_URL = Kind("URL", "an http:// or https:// URL", _http_url)
-CLUSTER = Kind("local|URL|glue", "local, glue, or the http(s) URL of a Ray dashboard", _cluster)
+CLUSTER = Kind(
+    "local|URL|kubernetes|glue",
+    "kubernetes, local, glue, or the http(s) URL of a Ray dashboard",
+    _cluster,
+)
+KUBERNETES_NAME = matching(
+    "NAME",
+    "a name of up to 63 lower-case letters, digits and - .",
+    r"[a-z0-9]([-.a-z0-9]{0,61}[a-z0-9])?",
+    str.lower,
+)
 PACKAGES = list_of("requirements, and paths or URLs of wheels", _packages)
 FILES = list_of("paths or s3:// URLs", _file)
 NAMES = list_of("names", _name)

@@ -16,6 +16,7 @@ from glue_ray_magics.backends.jobs.provider import Cluster, Provider
 from glue_ray_magics.backends.wheels import resolve_wheels
 from glue_ray_magics.link import session_calls as calls
 from glue_ray_magics.link.calls import Caller, ConnectionCaller
+from glue_ray_magics.link.connection import Connection
 from glue_ray_magics.link.errors import (
     ClusterError,
     GlueRayError,
@@ -61,6 +62,9 @@ class JobsBackend:
             channel.join()
             cluster.watch(listener)
         return self._placed(channel, cluster)
+
+    def dial(self, session_id: str) -> Connection:
+        return self._find(self._provider.find(session_id), session_id)[0].dial()
 
     def list_sessions(self) -> list[SessionSummary]:
         with _faults_as_errors():

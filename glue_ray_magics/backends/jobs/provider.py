@@ -31,7 +31,10 @@ class Cluster(ABC):
         """The notebook has let go. The cluster stays as it is."""
 
     def loss(self) -> str | None:
-        """Called when the session cannot be reached. Completes "The session ended because ..."."""
+        """Called when the session cannot be reached. Completes "The session ended because ...".
+
+        A cluster of ours that has lost its session for good is deleted.
+        """
         return None
 
     def details(self) -> dict[str, str]:
@@ -39,7 +42,7 @@ class Cluster(ABC):
         return {}
 
     def delete(self) -> None:  # noqa: B027
-        """Called when the session is stopped or lost, if the cluster `ends_with_session`."""
+        """Called when the session is stopped, if the cluster `ends_with_session`."""
 
 
 class Provider(Protocol):

@@ -1,0 +1,1 @@
+"""The provider that makes a Ray cluster for each session on Kubernetes, through KubeRay."""

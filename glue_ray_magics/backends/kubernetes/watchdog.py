@@ -1,0 +1,42 @@
+"""A RayJob's entrypoint. KubeRay deletes the cluster when this exits, with no notebook's help.
+
+The manifest carries this file as text, so it uses only the standard library. Its arguments are the
+id of the session's job, and how many seconds that job may be missing.
+"""
+
+import http.client
+import json
+import os
+import sys
+import time
+
+
+def ask(path: str) -> dict[str, str]:
+    dashboard = http.client.HTTPConnection("127.0.0.1", 8265, timeout=20)
+    token = os.environ.get("RAY_AUTH_TOKEN", "")
+    try:
+        dashboard.request("GET", "/api/jobs/" + path, headers={"Authorization": "Bearer " + token})
+        answer = dashboard.getresponse()
+        return dict(json.load(answer)) if answer.status == 200 else {}
+    except (OSError, ValueError, http.client.HTTPException):
+        return {}
+    finally:
+        dashboard.close()
+
+
+def watch(job: str, patience: float) -> int:
+    deadline = time.monotonic() + patience
+    while (status := ask(job).get("status")) not in ("SUCCEEDED", "FAILED", "STOPPED"):
+        if status == "RUNNING":
+            deadline = time.monotonic() + patience
+        elif time.monotonic() > deadline:
+            print("No session ran on this cluster.")
+            return 1
+        time.sleep(3)
+    # Ray keeps a failed job's last lines, and KubeRay copies them to the RayJob.
+    print(*ask(job + "/logs").get("logs", "").splitlines()[-8:], sep="\n")
+    return int(status == "FAILED")
+
+
+if __name__ == "__main__":
+    sys.exit(watch(sys.argv[1], float(sys.argv[2])))
