@@ -45,6 +45,7 @@ class GlueApi:
     """The Glue back end's one way to AWS. Raises AwsError. Any thread may call it."""
 
     def __init__(self, settings: Settings) -> None:
+        self._settings = settings
         self._session = aws_session(settings)
         self._endpoint = settings["endpoint"]
         self._clients: dict[str, Any] = {}
@@ -134,12 +135,24 @@ class GlueApi:
             if service not in self._clients:
                 endpoint = self._endpoint if service == "glue" else None
                 make: Callable[..., Any] = self._session.client
-                client = make(service, endpoint_url=endpoint, config=_CONFIG)
+                client = make(service, self.region, endpoint_url=endpoint, config=_CONFIG)
                 client.meta.events.register("after-call.glue", _keep_raw_body)
                 self._clients[service] = client
             return self._clients[service]
 
     def _invoke(self, service: str, operation: str, request: Json) -> Json:
+        try:
+            return self._send(service, operation, request)
+        except AwsError as fault:
+            if not fault.blames_credentials:
+                raise
+        # boto3 reads plain keys only once. Reading them no sooner than this keeps a session in
+        # reach when the profile is given to another account. AWS has not acted on the request.
+        with self._making_client:
+            self._session, self._clients = aws_session(self._settings), {}
+        return self._send(service, operation, request)
+
+    def _send(self, service: str, operation: str, request: Json) -> Json:
         try:
             answer: Json = getattr(self.client(service), xform_name(operation))(**request)
         except AWS_ERRORS as error:

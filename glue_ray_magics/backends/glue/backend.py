@@ -17,7 +17,8 @@ from glue_ray_magics.backends.glue.model import (
     SessionState,
 )
 from glue_ray_magics.backends.glue.status import session_info, session_summary
-from glue_ray_magics.link.errors import GlueRayError, NoSessionError
+from glue_ray_magics.link.connection import Connection
+from glue_ray_magics.link.errors import GlueRayError, NoSessionError, NotSupportedError
 from glue_ray_magics.link.spec import SessionInfo, SessionSpec
 from glue_ray_magics.session.backend import Finding, Listener, SessionSummary, id_taken
 from glue_ray_magics.settings.settings import Settings
@@ -51,7 +52,7 @@ class GlueBackend:
             info.tags, info.notes = request["Tags"], [_NO_AGENT]
             if ignored := create_request.ignored_settings(self._settings):
                 info.notes.append(f"No effect on Glue for Ray: {', '.join(ignored)}.")
-            return self._channel(info, listener)
+            return self._channel(info, listener, request.get("Timeout"))
 
     def attach(self, session_id: str, listener: Listener) -> GlueChannel:
         session = sessions.find(self._api, session_id)
@@ -71,6 +72,11 @@ class GlueBackend:
             channel.detach()
             raise
         return channel
+
+    def dial(self, session_id: str) -> Connection:
+        raise NotSupportedError(
+            "That needs our agent, which Glue cannot run. %reconnect shows the last cell's output."
+        )
 
     def list_sessions(self) -> list[SessionSummary]:
         listed = self._api.sessions()
@@ -107,8 +113,11 @@ class GlueBackend:
             ]
         return findings
 
-    def _channel(self, info: SessionInfo, listener: Listener) -> GlueChannel:
-        return GlueChannel(self._api, info, listener, 60 * self._settings["reconnect_timeout"])
+    def _channel(
+        self, info: SessionInfo, listener: Listener, timeout: int | None = None
+    ) -> GlueChannel:
+        patience_seconds = 60 * self._settings["reconnect_timeout"]
+        return GlueChannel(self._api, info, listener, patience_seconds, timeout)
 
     def _refuse_taken_id(self, session_id: str) -> None:
         """After a lost reply, a session with this id is taken as ours, so there must be none."""

@@ -54,9 +54,16 @@ class GlueChannel:
     has_agent = False
 
     def __init__(
-        self, api: GlueApi, info: SessionInfo, listener: Listener, patience_seconds: float
+        self,
+        api: GlueApi,
+        info: SessionInfo,
+        listener: Listener,
+        patience_seconds: float,
+        timeout: int | None,
     ) -> None:
+        """`timeout` is the minutes that this notebook asked of Glue, if it did."""
         self.info = info
+        self._timeout = timeout
         self._api = api
         self._listener = listener
         self._statements = Statements(api, info.session_id, self._notice, patience_seconds)
@@ -97,7 +104,7 @@ class GlueChannel:
         self, method: str, arguments: Json | None = None, buffers: Sequence[Bytes] = ()
     ) -> Answer:
         if method == Method.STATUS:
-            return Answer(session_status(self._api, self.info))
+            return Answer(session_status(self._api, self.info, self._timeout))
         if method == Method.TAGS:
             tags = with_owner(self._api, (arguments or {})["tags"])
             arn = self._api.session_arn(self.info.session_id)

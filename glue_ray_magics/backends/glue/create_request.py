@@ -18,6 +18,7 @@ from glue_ray_magics.link.spec import IDLE_MINUTES, KEPT_IDLE_MINUTES, SessionSp
 from glue_ray_magics.settings.settings import Settings
 from glue_ray_magics.settings.table import SETTINGS, Scope
 from glue_ray_magics.settings.value_parsers import is_role_arn
+from glue_ray_magics.settings.worker_sizes import is_glue_name
 
 RAY_COMMAND = "glueray"
 
@@ -35,12 +36,14 @@ def settings_request(settings: Settings, spec: SessionSpec) -> Json:
         "Id": spec.session_id,
         "Command": {"Name": RAY_COMMAND, "PythonVersion": "3.9"},
         "GlueVersion": _glue_version(settings),
-        "Timeout": math.ceil(spec.timeout),
         "IdleTimeout": math.ceil(spec.idle_timeout or min(default_idle, spec.timeout)),
         "DefaultArguments": _arguments(settings),
         "RequestOrigin": settings["request_origin"],
         **_capacity(settings, spec),
     }
+    # Only on request, as in AWS's kernel: Glue refuses it for Ray jobs, and may for sessions.
+    if settings.is_set("timeout"):
+        request["Timeout"] = math.ceil(spec.timeout)
     if connections := _sent(settings, "connections"):
         request["Connections"] = {"Connections": connections}
     if security_config := _sent(settings, "security_config"):
@@ -107,6 +110,11 @@ def _capacity(settings: Settings, spec: SessionSpec) -> Json:
                 "max_capacity cannot go with %worker_type or %number_of_workers. Drop one side."
             )
         return {"MaxCapacity": settings["max_capacity"]}
+    if not is_glue_name(settings["worker_type"]):
+        raise SettingError(
+            f"%worker_type is {settings['worker_type']}, a size for Kubernetes. "
+            "Glue runs Ray on Z.2X."
+        )
     if not settings["worker_type"].startswith("Z."):
         raise SettingError(
             f"%worker_type is {settings['worker_type']}, a Spark type. Glue runs Ray on Z.2X."

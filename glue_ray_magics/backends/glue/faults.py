@@ -32,6 +32,7 @@ _BAD_CREDENTIALS = {
     "UnrecognizedClientException",
 }
 _SIGN_IN = "Sign in (such as with `aws sso login`), or choose credentials with %profile."
+_NO_TIMEOUT = '%%configure {"timeout": null}'
 _RAY_CLOSED = (
     "AWS does not let this account start Glue for Ray sessions. Glue for Ray has been closed to "
     "new customers since 2026-04-30, and existing ones have it only in us-east-1, us-east-2, "
@@ -60,6 +61,10 @@ class AwsError(ClusterError):
     @property
     def may_have_acted(self) -> bool:
         return self.outcome in (Outcome.BROKE, Outcome.UNKNOWN)
+
+    @property
+    def blames_credentials(self) -> bool:
+        return self.code in _BAD_CREDENTIALS
 
 
 def fault_from(error: Exception, action: str) -> AwsError:
@@ -106,6 +111,8 @@ def _answered(error: exceptions.ClientError, action: str) -> AwsError:
     message, outcome = f"{action} failed with {code}: {said}.", Outcome.REFUSED
     if "not allowed to submit glue ray" in said.lower():
         message = _RAY_CLOSED
+    elif "timeout not supported" in said.lower():
+        message = f"Glue does not take %timeout here: {said}. Unset it: {_NO_TIMEOUT}"
     elif code in _DENIED:
         named = re.search(r"not authorized to perform:? (\w+:\w+)", said)
         message = (

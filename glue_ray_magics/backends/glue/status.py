@@ -47,8 +47,10 @@ def session_summary(session: GlueSession) -> SessionSummary:
     )
 
 
-def session_status(api: GlueApi, info: SessionInfo) -> Status:
+def session_status(api: GlueApi, info: SessionInfo, timeout_asked: int | None) -> Status:
     session = sessions.find(api, info.session_id)
+    # Glue's published description of a session has no Timeout; only its own kernel's has.
+    timeout = session.get("Timeout") or timeout_asked
     tags = info.tags
     with contextlib.suppress(AwsError):  # glue:GetTags is often not granted
         arn = api.session_arn(info.session_id)
@@ -64,6 +66,7 @@ def session_status(api: GlueApi, info: SessionInfo) -> Status:
         "Most workers": session.get("NumberOfWorkers"),
         "Max capacity": session.get("MaxCapacity"),
         "Idle timeout": session.get("IdleTimeout") and f"{session['IdleTimeout']} min",
+        "Timeout": f"{timeout} min" if timeout else "Glue does not say",
         "Connections": ", ".join((session.get("Connections") or {}).get("Connections") or ()),
         "Arguments": " ".join(f"{name} {redact_value(name, text)}" for name, text in arguments),
     }
@@ -72,6 +75,6 @@ def session_status(api: GlueApi, info: SessionInfo) -> Status:
         "tags": tags,
         "details": {label: str(value) for label, value in details.items() if value},
     }
-    if created and session.get("Timeout") and not ended:
-        status["seconds_left"] = max(created + 60 * session["Timeout"] - time.time(), 0)
+    if created and timeout and not ended:
+        status["seconds_left"] = max(created + 60 * timeout - time.time(), 0)
     return status

@@ -78,6 +78,7 @@ class StandInGlue:
         self.sessions = {}
         self.calls = []  # (operation, request, headers)
         self.shape = "s3"
+        self.expired_keys = set()
         self.provisioning_seconds = 0.0
         self.on_create = lambda session: None
         self._faults = defaultdict(deque)
@@ -104,6 +105,8 @@ class StandInGlue:
         self.calls.append((operation, request, headers))
         if "/glue/aws4_request" not in headers.get("Authorization", ""):
             raise Refusal("MissingAuthenticationTokenException", status=403)
+        if any(f"Credential={key}/" in headers["Authorization"] for key in self.expired_keys):
+            raise Refusal("ExpiredTokenException", "The security token is expired")
         if broken := violations(operation, request):
             raise Refusal("ValidationException", "; ".join(broken))
 

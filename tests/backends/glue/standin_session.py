@@ -36,7 +36,7 @@ class StandInSession:
         return self._ended_as or ("READY" if time.time() >= self._ready_at else "PROVISIONING")
 
     def describe(self):
-        hidden = ("Tags", "RequestOrigin")
+        hidden = ("Tags", "RequestOrigin", "Timeout")
         fields = {name: value for name, value in self.request.items() if name not in hidden}
         reason = {"ErrorMessage": self.error_message} if self.error_message else {}
         return {**fields, **reason, "Status": self.status, "CreatedOn": self._created}

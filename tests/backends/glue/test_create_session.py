@@ -43,7 +43,6 @@ def test_the_settings_of_aws_sample(driver, glue, aws):
         "GlueVersion": "4.0",
         "WorkerType": "Z.2X",
         "NumberOfWorkers": 2,
-        "Timeout": 2880,
         "IdleTimeout": 60,
         "RequestOrigin": "GluePySparkKernel",
         "Tags": {"owner": aws.client("sts").get_caller_identity()["UserId"]},
@@ -122,6 +121,7 @@ def test_commas_inside_a_requirement_do_not_reach_glues_list(driver, glue):
     ("entries", "message"),
     [
         ({"worker_type": "G.1X"}, "Glue runs Ray on Z.2X"),
+        ({"worker_type": "cpu=4,memory=16Gi"}, "a size for Kubernetes"),
         ({"glue_version": "3.0"}, "Glue runs Ray from 4.0"),
         ({"max_capacity": 4, "number_of_workers": 2}, "max_capacity cannot go with"),
         ({"iam_role": "GlueSession"}, "Give a whole ARN"),

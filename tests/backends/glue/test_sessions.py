@@ -219,3 +219,42 @@ def test_the_doctor_starts_nothing_and_names_what_is_wrong(driver, glue, monkeyp
     monkeypatch.delenv("AWS_REGION")
     assert list(failed()) == ["AWS region"]
     assert glue.sessions == {}
+
+
+def test_the_time_left_is_known_only_for_a_timeout_that_was_asked(driver, glue):
+    assert "seconds_left" not in driver.start().call("status").value
+    driver.channel.stop(wait=True)
+    driver.settings.assign("timeout", 90)
+    assert driver.start().call("status").value["seconds_left"] == pytest.approx(5400, abs=120)
+
+
+def test_a_timeout_that_glue_refuses_is_named(driver, glue):
+    driver.settings.assign("timeout", 90)
+    refusal = refuse("InvalidInputException", "Timeout not supported for Ray jobs")
+    glue.fail("CreateSession", refusal)
+    with pytest.raises(ClusterError, match=r"does not take %timeout.*Unset it"):
+        driver.start()
+
+
+@pytest.mark.parametrize("variable", ["AWS_SHARED_CREDENTIALS_FILE", "AWS_CONFIG_FILE"])
+def test_keys_renewed_on_disk_are_read_when_the_old_ones_expire(
+    driver, glue, monkeypatch, tmp_path, variable
+):
+    def sign_in(key):
+        keys = f"aws_access_key_id = {key}\naws_secret_access_key = s\n"
+        (tmp_path / "keys").write_text(f"[default]\n{keys}")
+
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    monkeypatch.setenv(variable, str(tmp_path / "keys"))
+    sign_in("monday")
+    driver.run("runs = 0")
+    sign_in("tuesday")
+    glue.expired_keys.add("monday")
+    assert driver.run("runs += 1\nprint(runs)").stream() == "1\n"
+
+    glue.expired_keys.add("tuesday")
+    assert "does not accept the credentials" in driver.run("runs += 1").error
+    sign_in("wednesday")
+    assert driver.run("print(runs)").stream() == "1\n"
+    driver.channel.stop(wait=True)
+    assert glue.running() == []
