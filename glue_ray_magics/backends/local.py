@@ -9,7 +9,6 @@ import secrets
 import shutil
 import subprocess
 import sys
-import threading
 import time
 from collections.abc import Sequence
 from dataclasses import replace
@@ -30,7 +29,6 @@ from glue_ray_magics.common.session_log import SessionLog
 from glue_ray_magics.link.calls import (
     Answer,
     KernelCaller,
-    Method,
     SocketCaller,
 )
 from glue_ray_magics.link.connection import Connection, SocketConnection
@@ -40,13 +38,12 @@ from glue_ray_magics.link.errors import (
     SessionStartError,
 )
 from glue_ray_magics.link.frames import Bytes, Json, LinkBroken
-from glue_ray_magics.link.session_calls import ADOPT, STOP
+from glue_ray_magics.link.session_calls import ADOPT, AGENT_METHODS, STOP
 from glue_ray_magics.link.spec import SessionSpec
 from glue_ray_magics.session.backend import Channel, Finding, Listener, SessionSummary, id_taken
 from glue_ray_magics.settings.settings import Settings
 from glue_ray_magics.settings.table import Scope
 
-_AGENT_CALLS = (Method.ADOPT, Method.KEEP, Method.LOGS, Method.STATUS, Method.STOP, Method.TAGS)
 _END_SECONDS = 20.0
 _NO_RAY = "Install it with `pip install 'ray[default,data,train,tune]'`, or use %cluster URL."
 
@@ -68,7 +65,7 @@ class LocalChannel(AgentChannel):
     def call(
         self, method: str, arguments: Json | None = None, buffers: Sequence[Bytes] = ()
     ) -> Answer:
-        if method in _AGENT_CALLS:
+        if method in AGENT_METHODS:
             return super().call(method, arguments, buffers)
         # Going round the agent halves the copies that a transfer makes.
         return KernelCaller(Path(self._record.folder)).call(method, arguments, buffers)
@@ -108,21 +105,19 @@ class LocalBackend:
             key = secrets.token_hex(4)
             folder = local_sessions.short_temporary_folder() / (local_sessions.FOLDER_PREFIX + key)
             record = Record(key, str(folder), time.time())
-            reaper = self._spawn(record)
+            launcher = self._spawn(record)
         except OSError as error:
             raise SessionStartError(f"The session could not start: {error}.") from error
         channel = LocalChannel(record, listener)
         try:
-            _wait_for_agent(reaper)
+            _wait_for_agent(launcher)
             channel.open()
             requirements = resolve_wheels(spec.requirements, self._settings, folder / "wheels")
             channel.start(replace(spec, requirements=requirements))
         except BaseException:
             channel.detach()
-            reaper.terminate()
-            reaper.wait(_END_SECONDS)
+            _abandon(launcher, record)
             raise
-        threading.Thread(target=reaper.wait, name="glue-ray-child", daemon=True).start()
         return channel
 
     def attach(self, session_id: str, listener: Listener) -> Channel:
@@ -132,15 +127,14 @@ class LocalBackend:
         ADOPT.ask(channel, {"pid": os.getpid()})
         return channel
 
+    def dial(self, session_id: str) -> Connection:
+        return SocketConnection.dial(Path(_find(session_id).folder, AGENT_SOCKET))
+
     def list_sessions(self) -> list[SessionSummary]:
         return [_summarize(record) for record in load_records() if record.session_id]
 
     def stop(self, session_id: str) -> list[str]:
-        record = _find(session_id)
-        # An agent that does not answer has ended already, or fails the wait below.
-        with contextlib.suppress(LinkBroken):
-            STOP.ask(SocketCaller(Path(record.folder, AGENT_SOCKET)), {})
-        _wait_until_gone(record)
+        _stop(_find(session_id))
         return []
 
     def logs(self, session_id: str) -> str:
@@ -195,16 +189,31 @@ def _ray_version() -> str | None:
         return None
 
 
-def _wait_for_agent(reaper: subprocess.Popen[bytes]) -> None:
+def _wait_for_agent(launcher: subprocess.Popen[bytes]) -> None:
     """The agent closes its standard error once it listens, or else writes there why not."""
-    assert reaper.stderr
-    with reaper.stderr as pipe:
-        errors = pipe.read().decode(errors="replace").strip()
+    errors = launcher.communicate()[1].decode(errors="replace").strip()
     if "Traceback" in errors:
         raise SessionStartError(
             f"The session's agent could not start: {errors.splitlines()[-1]}\n"
             "`glue-ray doctor` checks what a session needs."
         )
+
+
+def _abandon(launcher: subprocess.Popen[bytes], record: Record) -> None:
+    """Undo a start. The launcher exits once it has forked the reaper, so that may be running."""
+    assert launcher.stderr
+    launcher.terminate()
+    with contextlib.suppress(subprocess.TimeoutExpired, ClusterError):
+        if not launcher.stderr.closed:
+            launcher.communicate(timeout=_END_SECONDS)
+        _stop(record)
+
+
+def _stop(record: Record) -> None:
+    # An agent that does not answer has ended already, or fails the wait below.
+    with contextlib.suppress(LinkBroken):
+        STOP.ask(SocketCaller(Path(record.folder, AGENT_SOCKET)), {})
+    _wait_until_gone(record)
 
 
 def _find(session_id: str) -> Record:

@@ -61,16 +61,24 @@ def sweep() -> None:
 
 
 def _processes_of(record: Record, spare: set[int]) -> set[psutil.Process]:
-    found = set()
-    for process in psutil.process_iter():
-        with contextlib.suppress(psutil.Error, OSError):
-            if process.environ().get(MARKER) == record.folder:
-                found.add(process)
+    # The reaper and the agent are in a Unix session that holds only what they started.
+    own = os.getsid(0) if os.environ.get(MARKER) == record.folder else None
+    found = {each for each in psutil.process_iter() if _belongs(each, record, own)}
     # A program that a cell started with an empty environment is known by its parent.
     for process in [each for each in found if each.pid in spare or _parent(each) not in found]:
         with contextlib.suppress(psutil.Error):
             found.update(process.children(recursive=True))
     return {each for each in found if each.pid not in spare and _is_alive(each)}
+
+
+def _belongs(process: psutil.Process, record: Record, unix_session: int | None) -> bool:
+    """macOS hides the environment of Apple's programs, and psutil lets odd errors through there."""
+    with contextlib.suppress(psutil.Error, OSError, SystemError):
+        # To getsid, macOS's process 0 would mean this one.
+        if process.pid and os.getsid(process.pid) == unix_session:
+            return True
+        return process.environ().get(MARKER) == record.folder
+    return False
 
 
 def _parent(process: psutil.Process) -> psutil.Process | None:

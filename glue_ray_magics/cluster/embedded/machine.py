@@ -5,12 +5,16 @@ from __future__ import annotations
 import contextlib
 import math
 import os
+import resource
 import shutil
 import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
+
+# The second is for macOS, which may refuse more although its hard limit reads "unlimited".
+_OPEN_FILES_WANTED = (65_536, 10_240)
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,18 @@ def measure_machine() -> Machine:
         shared_memory=shutil.disk_usage("/dev/shm").free if os.access("/dev/shm", os.W_OK) else 0,
         gpus=_gpus(),
     )
+
+
+def raise_open_file_limit() -> None:
+    """`ray.init` does this for the nodes that it starts. Ours would inherit macOS's 256."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    for wanted in _OPEN_FILES_WANTED:
+        if hard != resource.RLIM_INFINITY:
+            wanted = min(wanted, hard)
+        with contextlib.suppress(ValueError, OSError):
+            if 0 <= soft < wanted:
+                resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+            return
 
 
 def container_limits(

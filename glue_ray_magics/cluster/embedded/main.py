@@ -2,6 +2,8 @@
 
 The reaper is the agent's parent and only waits. However the agent ends, even by SIGKILL and with
 no notebook attached, the reaper clears the session away.
+
+Neither descends from the notebook kernel, since VS Code sends its signals to all that do.
 """
 
 from __future__ import annotations
@@ -20,6 +22,7 @@ import psutil
 
 from glue_ray_magics.cluster.agent.agent import Agent
 from glue_ray_magics.cluster.embedded.leftovers import clear_away, mark_failed, sweep
+from glue_ray_magics.cluster.embedded.machine import raise_open_file_limit
 from glue_ray_magics.cluster.embedded.site import EmbeddedSite
 from glue_ray_magics.common.local_sessions import LOCK_FILE, MARKER, Record
 
@@ -28,6 +31,10 @@ _PR_SET_CHILD_SUBREAPER = 36
 
 def main(key: str, working_dir: str, owner_pid: str) -> None:
     owner = psutil.Process(int(owner_pid))
+    if os.fork():
+        os._exit(0)
+    os.setsid()
+    raise_open_file_limit()
     record = Record(key, os.environ[MARKER], time.time())
     os.mkdir(record.folder, 0o700)
     try:

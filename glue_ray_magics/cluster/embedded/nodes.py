@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import threading
 from pathlib import Path
@@ -25,6 +26,7 @@ class Nodes:
         self._folder = folder
         self._variables = variables
         self._lock = threading.Lock()
+        self._numbers = itertools.count()
         self._running: dict[str, tuple[int, RayNode]] = {}
         self.head = self.start(0)
 
@@ -40,9 +42,13 @@ class Nodes:
             if slot
             else {"session_name": "session", "dashboard_port": 0, "no_monitor": True}
         )
+        # Ray would take the first free names, and so the same for nodes that start together.
+        number = next(self._numbers)
         node = RayNode(
             head=not slot,
             temp_dir=str(self._folder / "ray"),
+            raylet_socket_name=str(self._folder / "sockets" / f"raylet{number}"),
+            plasma_store_socket_name=str(self._folder / "sockets" / f"store{number}"),
             node_ip_address="127.0.0.1",
             num_cpus=plan.cpus,
             num_gpus=len(plan.gpus),

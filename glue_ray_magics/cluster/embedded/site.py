@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import re
 import secrets
 import select
 import subprocess
@@ -30,7 +31,7 @@ from glue_ray_magics.link.errors import SessionStartError
 from glue_ray_magics.link.session_calls import ADOPT, AdoptArguments
 from glue_ray_magics.link.spec import SessionInfo, SessionSpec
 
-_START_SECONDS = 300.0
+_ERROR_LINE = re.compile(r"^[\w.]*(?:Error|Exception): .*", re.MULTILINE)
 
 # These would point the session at another cluster, or resize its nodes.
 _FOREIGN_VARIABLES = (
@@ -100,6 +101,7 @@ class EmbeddedSite:
         self._plan.notes += environment.notes
         variables = {**self._ray_variables(), **environment.variables, **session_variables(spec)}
         report("Starting Ray")
+        self._start_minutes = spec.start_timeout
         program = [str(environment.python), "-m", "glue_ray_magics.cluster.embedded.head"]
         with (self.folder / "head.log").open("wb") as errors:
             self._head = subprocess.Popen(
@@ -121,8 +123,10 @@ class EmbeddedSite:
     def wait_until_ready(
         self, report: Callable[[str], None], cancelled: threading.Event
     ) -> SessionInfo:
+        # Counted from here, since installing packages has a limit of its own.
+        deadline = time.monotonic() + 60 * self._start_minutes
         for number in range(1, self._plan.min_nodes + 1):
-            node = self._next_node(cancelled)
+            node = self._next_node(deadline, cancelled)
             report(f"Node {number} of {self._plan.min_nodes} is up")
         found = {"RAY_ADDRESS": node["address"], WORKER_LOGS: node["logs"]}
         self._kernel_plan.variables.update(found)
@@ -162,20 +166,22 @@ class EmbeddedSite:
         private = {"RAY_AUTH_TOKEN_PATH": str(token), "RAY_TMPDIR": str(self.folder)}
         return {**_DEFAULTS, **users, **_PRIVATE_CLUSTER, **private}
 
-    def _next_node(self, cancelled: threading.Event) -> NodeStarted:
+    def _next_node(self, deadline: float, cancelled: threading.Event) -> NodeStarted:
         assert self._head
         assert self._head.stdout
-        deadline = time.monotonic() + _START_SECONDS
         while not select.select([self._head.stdout], [], [], 0.1)[0]:
             if cancelled.is_set() or time.monotonic() > deadline:
                 raise SessionStartError(
-                    f"Ray did not start within {_START_SECONDS:.0f} seconds. See %session_logs."
+                    f"Ray did not start within the %start_timeout of {self._start_minutes:g} "
+                    "minutes. Raise that, or lower %number_of_workers. %session_logs has more."
                 )
         if line := self._head.stdout.readline():
             started: NodeStarted = json.loads(line)
             return started
-        cause = "\n".join(self._head_errors().splitlines()[-6:])
-        raise SessionStartError(f"Ray could not start; %session_logs has more.\n{cause}")
+        errors = self._head_errors().strip() or "its process exited"
+        cause = (_ERROR_LINE.findall(errors) or errors.splitlines())[-1].rstrip(". ")
+        fewer = "On a busy machine, lower %number_of_workers. " * (self._plan.min_nodes > 1)
+        raise SessionStartError(f"Ray could not start: {cause}.\n{fewer}%session_logs has more.")
 
     def _head_errors(self) -> str:
         with contextlib.suppress(OSError):
