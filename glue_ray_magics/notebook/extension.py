@@ -2,32 +2,34 @@
 
 from __future__ import annotations
 
-import atexit
-import re
-import threading
+import itertools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+import ipykernel
 from IPython.core.magic import no_var_expand
 from traitlets import Bool
 from traitlets.config import Configurable
 
+from glue_ray_magics.common.versions import version_of
 from glue_ray_magics.link.errors import NotSupportedError, SettingError
-from glue_ray_magics.notebook.cells.cell_reader import Code, MagicCall, Where, read_cell
+from glue_ray_magics.notebook.cells.cell_reader import MagicCall, Part, Where
 from glue_ray_magics.notebook.cells.router import Router
 from glue_ray_magics.notebook.cells.shell_requests import ShellRequests
 from glue_ray_magics.notebook.controller import Controller
-from glue_ray_magics.notebook.kernel_hooks import KernelHooks, settled
+from glue_ray_magics.notebook.departure import Departure
+from glue_ray_magics.notebook.kernel_hooks import KernelHooks
 from glue_ray_magics.notebook.magics.session_magics import SessionMagics, session_only
 from glue_ray_magics.notebook.magics.setting_magics import setting_magics
+from glue_ray_magics.notebook.magics.spelling import SESSION_MAGICS
 from glue_ray_magics.notebook.magics.transfer_magics import transfer_magics
 from glue_ray_magics.notebook.relay import Relay
 
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
 
-_SESSION_MAGICS = ("%%distributed", "%stacks", "%matplot", "%plotly")
-_LAST_REPLY_SECONDS = 1.0
+_OLDEST_IPYKERNEL = "6.17"
+_SWITCHES = ("glue_ray", "session_type", "reconnect")
 
 
 class GlueRay(Configurable):
@@ -45,22 +47,17 @@ class GlueRay(Configurable):
         )
         line, cell = setting_magics(controller.settings, controller)
         line |= transfer_magics(controller) | SessionMagics(controller).line_magics()
-        self._line, self._cell = line, cell
         labels = [f"%{name}" for name in line] + [f"%%{name}" for name in (*cell, "local")]
         controller.magic_labels = labels
 
-        self._router = Router(hooks, controller, relay, line, cell)
+        self._departure = Departure(hooks, controller)
+        self._router = Router(hooks, controller, relay, self._departure, line, cell)
         hooks.wrap_method("do_execute", self._router.do_execute)
-        self._has_replied = threading.Event()
-        self._has_replied.set()
-        hooks.wrap_handler("execute_request", self._on_execute)
-        hooks.wrap_method("do_shutdown", self._on_shutdown)
         ShellRequests(hooks, controller, relay, {*line, *cell})
-        atexit.register(controller.shut_down)
 
         self._replaced: list[tuple[str, str, Any]] = []
         magics: dict[str, Callable[..., None]] = {
-            **{label: session_only(label) for label in _SESSION_MAGICS},
+            **{label: session_only(label) for label in SESSION_MAGICS},
             **{f"%{name}": magic for name, magic in line.items()},
             **{f"%%{name}": magic for name, magic in cell.items()},
             "%%local": self._local,
@@ -69,8 +66,7 @@ class GlueRay(Configurable):
             self._register(label, magic)
 
     def unload(self) -> None:
-        atexit.unregister(self._controller.shut_down)
-        self._controller.shut_down()
+        self._departure.unload()
         self._hooks.undo()
         self._router.is_unloaded = True
         table = self._shell.magics_manager.magics
@@ -97,9 +93,8 @@ class GlueRay(Configurable):
         if not self._controller.cells_on_session:
             return
         code = self._hooks.current_request().get("content", {}).get("code", "")
-        switch = re.search(r"^%(glue_ray|session_type|reconnect)\b", code, re.MULTILINE)
-        below = read_cell(code[switch.start() :], self._line, self._cell) if switch else []
-        if not all(isinstance(part, MagicCall) or _is_local(part) for part in below):
+        below = itertools.dropwhile(_is_no_switch, self._router.files.all_parts(code))
+        if not all(map(_is_local, below)):
             raise SettingError(
                 "The code below %glue_ray would run in the notebook kernel, because this cell "
                 "also loads the extension. Move that code to the next cell."
@@ -109,24 +104,13 @@ class GlueRay(Configurable):
         """Run the cell in the notebook's own kernel."""
         self._shell.ex(self._shell.transform_cell(cell))
 
-    async def _on_execute(self, execute: Callable[..., Any], *arguments: object) -> None:
-        self._has_replied.clear()
-        try:
-            await settled(execute(*arguments))
-        finally:
-            self._has_replied.set()
 
-    def _on_shutdown(
-        self, shut_down: Callable[..., Any], *arguments: object, **named: object
-    ) -> object:
-        self._controller.shut_down()
-        # That ends a running cell, whose reply needs the sockets that ipykernel closes next.
-        self._has_replied.wait(_LAST_REPLY_SECONDS)
-        return shut_down(*arguments, **named)
+def _is_no_switch(part: Part) -> bool:
+    return not (isinstance(part, MagicCall) and part.name in _SWITCHES)
 
 
-def _is_local(code: Code) -> bool:
-    return code.where in (Where.LOCAL, Where.ENVIRONMENT)
+def _is_local(part: Part) -> bool:
+    return isinstance(part, MagicCall) or part.where in (Where.LOCAL, Where.ENVIRONMENT)
 
 
 _loaded: dict[int, GlueRay] = {}
@@ -137,6 +121,12 @@ def load(shell: InteractiveShell) -> None:
         raise NotSupportedError(
             "glue_ray_magics needs a Jupyter kernel, and this is plain IPython. "
             "In a terminal, use `jupyter console --kernel glue_ray`."
+        )
+    running = vars(ipykernel)["__version__"]  # which an upgrade on disk does not change
+    if version_of(running) < version_of(_OLDEST_IPYKERNEL):
+        raise NotSupportedError(
+            f"glue_ray_magics needs ipykernel {_OLDEST_IPYKERNEL} or later, and this kernel runs "
+            f"{running}. Run `%pip install --upgrade ipykernel`, and restart it."
         )
     if id(shell) not in _loaded:
         _loaded[id(shell)] = GlueRay(shell)

@@ -8,11 +8,16 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
+from ipykernel import parentpoller
 from jupyter_client.jsonutil import squash_dates
 
 from glue_ray_magics.common.private_names import IPYKERNEL
+
+# Of `do_execute`. Older ipykernel, such as Colab's 6.17, passes them by place and not by name.
+EXECUTE_PARAMETERS = ("code", "silent", "store_history", "user_expressions", "allow_stdin")
 
 
 class KernelHooks:
@@ -26,7 +31,9 @@ class KernelHooks:
     def wrap_method(self, name: str, wrapper: Callable[..., Any]) -> None:
         """Have `wrapper(original, ...)` stand in for a method of the kernel's."""
         own = vars(self.kernel).get(name)
-        setattr(self.kernel, name, functools.partial(wrapper, getattr(self.kernel, name)))
+        original = getattr(self.kernel, name)
+        # With the original's signature, from which ipykernel learns what it may pass.
+        setattr(self.kernel, name, functools.wraps(original)(functools.partial(wrapper, original)))
         self._undo.append(
             lambda: setattr(self.kernel, name, own) if own else delattr(self.kernel, name)
         )
@@ -37,6 +44,21 @@ class KernelHooks:
         original = handlers[message_type]
         handlers[message_type] = functools.partial(wrapper, original)
         self._undo.append(lambda: handlers.__setitem__(message_type, original))
+
+    def before_exit_of_orphan(self, act: Callable[[], None]) -> None:
+        """ipykernel calls `os._exit` when the program that started it has died. Act first."""
+        IPYKERNEL.require(parentpoller, "os")
+        names = vars(parentpoller)
+        original = names["os"]
+
+        def act_and_exit(status: int) -> None:
+            try:
+                act()
+            finally:
+                original._exit(status)
+
+        names["os"] = SimpleNamespace(**{**vars(original), "_exit": act_and_exit})
+        self._undo.append(lambda: names.update(os=original))
 
     def undo(self) -> None:
         while self._undo:

@@ -55,6 +55,8 @@ def test_editors_and_settings_start_nothing(open_notebook, traces):
     notebook = open_notebook()
     for cell in ("# a comment", "", "%status", "%session_id", "%help", "%stop_session", "%status?"):
         notebook.run(cell)
+    for slip in ("%%distribute\nfit()", "%%Distributed\nfit()", "%num_workers 2"):
+        assert "Did you mean" in notebook.fail(slip).evalue
     assert notebook.run("print(1)", store_history=False).stdout == "1\n"
     notebook.run("import os", silent=True)
     matches = notebook.client.complete("%stop_s", reply=True, timeout=60)["content"]["matches"]

@@ -38,7 +38,7 @@ class Notebook:
             elif call.body is not None and call.name in self.cell:
                 self.cell[call.name](call.argument, call.body)
             else:
-                refuse_unknown(call.name)
+                refuse_unknown(call.name, has_body=call.body is not None)
 
     def state(self):
         return {name: self.settings[name] for name in SETTINGS}, self.settings.arguments
@@ -156,6 +156,14 @@ def test_forms_that_work(notebook, cell, name, value):
         ("%number_of_worker 2", r"Did you mean %number_of_workers\?"),
         ("%Idle-Timeout 2", r"Did you mean %idle_timeout\?"),
         ("%%configur\n{}", r"Did you mean %%configure\?"),
+        ("%%distribute\nfit()", r"no magic %%distribute\. Did you mean %%distributed\?"),
+        ("# two\n%%Distributed --workers 2\nfit()", r"Did you mean %%distributed\?"),
+        ("%distributed", "write %%distributed"),
+        *(
+            (f"%{name} 2", r"Did you mean %number_of_workers\?")
+            for name in ("num_workers", "n_workers", "max_workers", "workers", "NUM-WORKERS")
+        ),
+        ("%min_worker 2", r"Did you mean %min_workers\?"),
         ("%configure {}", "write %%configure"),
         ("%%region\nus-east-1", "write %region"),
         ("%help regoin", r"Did you mean %region\?"),
@@ -285,3 +293,30 @@ def test_the_reference_pages_example_works(notebook):
     spec = notebook.settings.to_spec([])
     assert (spec.number_of_workers, spec.variables) == (3, {"stage": "trial"})
     assert spec.requirements == ["toolz", "attrs"]
+
+
+@pytest.mark.parametrize(
+    ("cluster", "values", "refusal"),
+    [
+        ("local", ["x" * 200_000], "130,000 bytes for an argument, and --a0 has 200,000"),
+        ("http://head:8265", ["x" * 200_000], "130,000 bytes for an argument"),
+        ("local", ["é" * 70_000], "has 140,000"),
+        ("local", ["x" * 100_000] * 10, "900,000 bytes in all on this machine"),
+        ("http://head:8265", ["x" * 70_000] * 2, "120,000 bytes in all as JSON on a cluster"),
+        ("http://head:8265", ["é" * 30_000], "120,000 bytes in all"),
+    ],
+    ids=lambda value: value[:12] if isinstance(value, str) else len(value),
+)
+def test_arguments_too_large_for_the_system_are_refused(notebook, cluster, values, refusal):
+    notebook.run(f"%cluster {cluster}")
+    body = json.dumps({f"--a{index}": value for index, value in enumerate(values)})
+    with pytest.raises(SettingError, match=refusal):
+        notebook.run(f"%%configure\n{body}")
+    assert notebook.settings.arguments == {}
+
+
+def test_a_cluster_is_refused_arguments_that_only_this_machine_takes(notebook, capsys):
+    notebook.run(f"%%configure\n{json.dumps({'--a': 'x' * 130_000})}")
+    assert capsys.readouterr().out == f"--a: {'x' * 500}... (130,000 characters)\n"
+    with pytest.raises(SettingError, match="The largest is --a"):
+        notebook.run("%cluster http://head:8265")

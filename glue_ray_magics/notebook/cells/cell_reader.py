@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Union
 
 from glue_ray_magics.notebook.cells.literal_cells import only_sets_values
 from glue_ray_magics.notebook.magics.arguments import expand, split_arguments
-from glue_ray_magics.notebook.magics.spelling import SPARK_MAGICS, closest
+from glue_ray_magics.notebook.magics.spelling import SESSION_MAGICS, SPARK_MAGICS, closest
 from glue_ray_magics.session.python_lines import is_blank, statements
 from glue_ray_magics.settings.typed_text import drop_comment
 
@@ -34,6 +34,10 @@ class MagicCall:
     argument: str
     body: str | None = None  # None for a line magic
 
+    @property
+    def is_run(self) -> bool:
+        return self.name == "run"
+
 
 @dataclass(frozen=True)
 class Code:
@@ -45,16 +49,28 @@ class Code:
 
 Part = Union[MagicCall, Code]
 
-_MAGIC_LINE = re.compile(r"^(?:[^\S\n]|[\u200b\ufeff])*%", re.MULTILINE)
+_MAGIC_LINE = re.compile(r"\n(?:[^\S\n]|[\u200b\ufeff])*%")  # far quicker to find than "^"
 _CODE_LINE = re.compile(r"^[^\S\n]*[^\s#\u200b\ufeff]|^[\u200b\ufeff]+[^\s#]", re.MULTILINE)
 _MAGIC = re.compile(r"[\s\u200b\ufeff]*(?P<marks>%%?) ?(?P<name>\w[\w-]*)(?P<argument>.*)")
 _EXTENSION_MAGICS = ("load_ext", "reload_ext", "unload_ext")
 _EXTENSIONS = {"glue_ray_magics": Where.LOCAL, "dotenv": Where.ENVIRONMENT}
 
 
-def read_cell(text: str, line_magics: Collection[str], cell_magics: Collection[str]) -> list[Part]:
-    """The cell's parts, in order. A cell without our magics is one part, unchanged."""
-    if "%" not in text or not _MAGIC_LINE.search(text):
+def may_have_magics(text: str) -> bool:
+    return "%" in text and _MAGIC_LINE.search(f"\n{text}") is not None
+
+
+def read_cell(
+    text: str,
+    line_magics: Collection[str],
+    cell_magics: Collection[str],
+    takes_run: Callable[[str], bool] = lambda argument: False,
+) -> list[Part]:
+    """The cell's parts, in order. A cell without our magics is one part, unchanged.
+
+    `takes_run` says of a `%run`, by its argument, whether it counts as one of ours.
+    """
+    if not may_have_magics(text):
         return [_code(text)] if _CODE_LINE.search(text) else []
 
     lines = re.split(r"\r\n|\r|\n", text)
@@ -73,6 +89,8 @@ def read_cell(text: str, line_magics: Collection[str], cell_magics: Collection[s
         found: list[Part] | None = None
         if magic and takes_rest:
             found = _cell_magic(magic, lines, statement.start, statement.end, ours)
+        elif magic and magic["name"] == "run" and takes_run(magic["argument"].strip()):
+            found = [MagicCall("run", magic["argument"].strip())]
         elif magic:
             found = _line_magic(magic, statement.start, ours)
 
@@ -121,8 +139,10 @@ def _cell_magic(
 
 def _is_for_us(magic: re.Match[str], ours: set[str]) -> bool:
     """Whether we run this magic, or refuse it as Spark's or as a slip."""
-    name = magic["name"]
-    return name in ours or magic["marks"] + name in SPARK_MAGICS or closest(name, ours) is not None
+    name, label = magic["name"], magic["marks"] + magic["name"]
+    if label in SESSION_MAGICS or (name == "distributed" and magic["argument"].startswith("?")):
+        return False
+    return name in ours or label in SPARK_MAGICS or closest(name, ours) is not None
 
 
 def _code(source: str) -> Code:

@@ -6,6 +6,9 @@ import ast
 import builtins
 import re
 import warnings
+from typing import Any
+
+from IPython.utils.capture import capture_output
 
 from glue_ray_magics.session.python_lines import statements
 
@@ -17,6 +20,38 @@ _LIKELY_START = re.compile(
     r"|True|False|None))"
 )
 _CLEARLY_CODE = re.compile(r"^(?:(?:import|from|def|class|for|with|if) |[\w.]+\()", re.MULTILINE)
+
+
+class LocalCopies:
+    """Runs such code in the notebook kernel, for the router, which runs it on the session too.
+
+    Reading a large cell takes seconds, so that is put off until its names may be needed here.
+    """
+
+    def __init__(self, shell: Any) -> None:
+        self._shell = shell
+        self._waiting: list[str] = []
+
+    def run(self, source: str) -> None:
+        self.catch_up()
+        self._run_quietly(source)
+
+    def put_off(self, source: str) -> None:
+        """Takes any code without magics."""
+        self._waiting = [*(each for each in self._waiting if each != source), source]
+
+    def catch_up(self) -> None:
+        while self._waiting:
+            if only_sets_values(self._waiting[0]):
+                self._run_quietly(self._waiting[0])
+            del self._waiting[0]
+
+    def _run_quietly(self, source: str) -> None:
+        with capture_output():
+            try:
+                self._shell.ex(source)
+            except Exception:  # it needs IPython's reading, which is several times slower
+                self._shell.run_cell(source, silent=True)
 
 
 def only_sets_values(source: str) -> bool:

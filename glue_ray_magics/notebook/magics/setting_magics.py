@@ -12,6 +12,7 @@ from glue_ray_magics.notebook.magics import reference
 from glue_ray_magics.notebook.magics.arguments import expand, fill
 from glue_ray_magics.notebook.magics.literal_body import read_literal
 from glue_ray_magics.notebook.magics.spelling import SPARK_MAGICS, closest
+from glue_ray_magics.settings.argument_limits import refuse_large_arguments
 from glue_ray_magics.settings.settings import Settings, refusal_of, setting_for_key
 from glue_ray_magics.settings.table import SETTINGS, Form, Setting
 from glue_ray_magics.settings.typed_text import drop_comment, straighten
@@ -19,6 +20,8 @@ from glue_ray_magics.settings.value_parsers import SPARK_REFUSAL
 
 LineMagic = Callable[[str], None]
 CellMagic = Callable[[str, str], None]
+
+_SHOWN_CHARACTERS = 500
 
 
 class Host(Protocol):
@@ -47,7 +50,7 @@ def setting_magics(
     return line, magics.cell_magics()
 
 
-def refuse_unknown(name: str) -> NoReturn:
+def refuse_unknown(name: str, *, has_body: bool = False) -> NoReturn:
     """Fail for a magic that the cell reader took as meant for us, but that we do not have."""
     for marks in ("%", "%%"):
         if marks + name in SPARK_MAGICS:
@@ -59,7 +62,8 @@ def refuse_unknown(name: str) -> NoReturn:
         raise SettingError(f"%%{name} is a line magic: write %{name}.")
     meant = closest(name, labels)
     hint = f"Did you mean {labels[meant]}? " if meant else ""
-    raise SettingError(f"There is no magic %{name}. {hint}%help lists them all.")
+    typed = f"%%{name}" if has_body else f"%{name}"
+    raise SettingError(f"There is no magic {typed}. {hint}%help lists them all.")
 
 
 class _SettingMagics:
@@ -148,6 +152,7 @@ class _SettingMagics:
                 names = list(entries)
                 for name, value in entries.items():
                     self._settings.assign(name, value)
+            refuse_large_arguments(self._settings)
             report = [self._describe(name) for name in names]
             if names:
                 self._host.changed(names)
@@ -158,7 +163,10 @@ class _SettingMagics:
         if name in SETTINGS:
             return f"{name}: {self._settings.show(name)}"
         value = self._settings.arguments.get(name)
-        return f"{name}: {'none' if value is None else redact_value(name, value)}"
+        shown = "none" if value is None else redact_value(name, value)
+        if len(shown) > _SHOWN_CHARACTERS:
+            shown = f"{shown[:_SHOWN_CHARACTERS]}... ({len(shown):,} characters)"
+        return f"{name}: {shown}"
 
     def _show(self, name: str) -> None:
         print(f"{self._describe(name)} (from {self._settings.lookup(name).source})")

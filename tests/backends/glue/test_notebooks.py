@@ -1,7 +1,9 @@
 """Whole notebooks on the stand-in, through a real kernel."""
 
 import base64
+import os
 import re
+import signal
 from pathlib import Path
 
 import nbformat
@@ -146,6 +148,38 @@ def test_working_by_hand(glue, tmp_path):
         assert notebook.fail("x").ename == "SessionLostError"
         assert notebook.fail("x").ename == "NameError"
     assert glue.running() == []
+
+
+@pytest.mark.parametrize(
+    ("target", "when"),
+    [
+        ("kernel", "running"),
+        *(
+            pytest.param(*each, marks=pytest.mark.full)
+            for each in [
+                ("kernel", "starting"),
+                ("nbconvert", "running"),
+                ("nbconvert", "starting"),
+            ]
+        ),
+    ],
+)
+def test_sigterm_ends_the_bill(glue, tmp_path, target, when):
+    glue.provisioning_seconds = 600 if when == "starting" else 0
+    where = "%%local\nimport os, pathlib; pathlib.Path('pid').write_text(str(os.getpid()))"
+    path = write_notebook(
+        tmp_path / "in.ipynb", [where, "import time; time.sleep(600)", "print(1)"]
+    )
+    with start_nbconvert(path, tmp_path, options=["--allow-errors"]) as process:
+        try:
+            wait_for(lambda: glue.requests("GetSession"), 90)
+            wait_for(lambda: when == "starting" or is_running_a_statement(glue))
+            kernel = int((tmp_path / "pid").read_text())
+            os.kill(kernel if target == "kernel" else process.pid, signal.SIGTERM)
+            process.communicate(timeout=60)  # the kernel holds the pipe too
+        finally:
+            process.kill()
+    assert glue.only_session().status == "STOPPED"
 
 
 def test_the_settings_cells_of_aws_sample(glue, tmp_path, shared):
