@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ast
 import importlib.util
+import os
 import sys
 from importlib import metadata
 from typing import TYPE_CHECKING
@@ -102,7 +103,10 @@ def _install(module: str) -> None:
         )
         if package.reduced is None:
             raise PackageError(advice) from None
-        _install_beside_imports(package.reduced, None)
+        requirement, variables = package.reduced
+        _install_beside_imports(requirement, None)
+        variables = {name: os.environ.setdefault(name, value) for name, value in variables.items()}
+        pip_magic.give_to_new_tasks(variables)
         _notice(f"{module} will give plain pandas DataFrames, where Glue gave Modin's. {advice}")
 
 

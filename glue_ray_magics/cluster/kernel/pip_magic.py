@@ -96,13 +96,18 @@ def _take_effect(change: Change) -> None:
             f"Already imported, so cells keep the earlier version: {', '.join(stale)}. To use the "
             "new one, name it in %additional_python_modules and run %stop_session."
         )
-    ray = sys.modules.get("ray")
-    if (change.replaced or change.path_files) and ray and ray.is_initialized():
-        from glue_ray_magics.cluster.kernel.ray_connection import extend_runtime_env
-
+    if change.replaced or change.path_files:
         # An idle worker finds a new package by itself, but keeps what it has imported and has
         # read its .pth files. Ray never gives it a task with another runtime environment.
-        extend_runtime_env({"env_vars": {"GLUE_RAY_PACKAGES_VERSION": uuid.uuid4().hex}})
+        give_to_new_tasks({"GLUE_RAY_PACKAGES_VERSION": uuid.uuid4().hex})
+
+
+def give_to_new_tasks(variables: dict[str, str]) -> None:
+    ray = sys.modules.get("ray")
+    if ray and ray.is_initialized():
+        from glue_ray_magics.cluster.kernel.ray_connection import extend_runtime_env
+
+        extend_runtime_env({"env_vars": variables})
 
 
 def imported(packages: set[str]) -> list[str]:

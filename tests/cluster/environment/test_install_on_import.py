@@ -122,14 +122,14 @@ def test_modin_never_joins_a_pandas_that_it_does_not_admit(run):
         "import pandas",
         "import modin.pandas",
         "import awswrangler",
-        "import importlib.util\nprint(importlib.util.find_spec('modin'))",
+        "import os, importlib.util as util\nprint(util.find_spec('modin'), os.getenv('WR_ENGINE'))",
     )
     assert modin[0] == "PackageError"
     assert "pandas 3.0" in modin[1]
     assert "%additional_python_modules modin[ray]" in modin[1]
     assert wrangler[0] is None
     assert "plain pandas DataFrames" in wrangler[1]
-    assert found == [None, "None\n"]
+    assert found == [None, "None python\n"]
 
 
 def test_a_failed_install_fails_the_cell_unless_it_can_do_without(machine, run):
