@@ -19,6 +19,8 @@ _STRING_OR_SLASH_COMMENT = re.compile(
     r'''(?P<kept>"""[\s\S]*?"""|\'\'\'[\s\S]*?\'\'\'|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*'|#.*)'''
     r"|//.*"
 )
+# It comes along when a body is pasted from a README or a chat.
+_CODE_FENCE = re.compile(r"^[ \t]*```\w*[ \t\r]*$", re.MULTILINE)
 _FIRST_CODE = re.compile(r"^([ \t]*)[^\s#]", re.MULTILINE)
 
 
@@ -31,6 +33,7 @@ class _Unreadable(Exception):
 
 def read_literal(magic: str, body: str, namespace: Mapping[str, Any]) -> object:
     """The body's value, or None if it has only comments. Errors never quote it: it holds keys."""
+    body = _CODE_FENCE.sub("", body) if _CODE_FENCE.match(body.lstrip()) else body
     with contextlib.suppress(ValueError, RecursionError):
         return json.loads(body)
     try:
