@@ -3,19 +3,25 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import json
 import os
 import re
 import shutil
 import sys
 import tempfile
+import tokenize
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from glue_ray_magics.cli.migrate_checks import CellChecker
+from glue_ray_magics.cli.migrate_findings import Coverage, Finding
+from glue_ray_magics.cli.migrate_names import ray_version
 from glue_ray_magics.link.errors import GlueRayError
 
 _KERNELSPEC = {"display_name": "Glue Ray", "language": "python", "name": "glue_ray"}
+_NEVER_CHECKED = "arguments, methods of objects, and whether packages install"
 
 
 class NotebookError(GlueRayError):
@@ -28,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NOTEBOOK",
         nargs="+",
         type=Path,
-        help="a notebook, or a folder of them",
+        help="a notebook, a folder of notebooks, or a job's .py script",
     )
     parser.add_argument(
         "--check",
@@ -43,11 +49,15 @@ def run(arguments: argparse.Namespace) -> int:
     for given in arguments.notebooks:
         paths = _notebooks_in(given) if given.is_dir() else [given]
         if not paths:
-            print(f"{given}: this folder holds no .ipynb file.", file=sys.stderr)
+            message = "this folder holds no .ipynb file. To check a .py script, name it."
+            print(f"{given}: {message}", file=sys.stderr)
             status = 2
         for path in paths:
             try:
-                problems = _migrate(path, check_only=arguments.check)
+                if path.suffix.lower() == ".py":
+                    problems = _check_script(path)
+                else:
+                    problems = _migrate(path, check_only=arguments.check)
             except NotebookError as error:
                 print(f"{path}: {error}", file=sys.stderr)
                 status = 2
@@ -60,7 +70,8 @@ def _notebooks_in(folder: Path) -> list[Path]:
     def is_hidden(path: Path) -> bool:
         return any(part.startswith(".") for part in path.relative_to(folder).parts)
 
-    return sorted(path for path in folder.rglob("*.ipynb") if not is_hidden(path))
+    found = folder.rglob("*.[iI][pP][yY][nN][bB]")
+    return sorted(path for path in found if not is_hidden(path))
 
 
 def _migrate(path: Path, *, check_only: bool) -> int:
@@ -74,12 +85,14 @@ def _migrate(path: Path, *, check_only: bool) -> int:
         raise NotebookError(f"this is a {language} notebook, and the glue_ray kernel runs Python.")
 
     checker = CellChecker()
-    findings = [
-        (number, finding)
-        for number, cell in enumerate(notebook["cells"], 1)
-        if cell.get("cell_type") == "code"
-        for finding in checker.check(_source(number, cell))
-    ]
+    findings = []
+    with _beside(path):
+        for number, cell in enumerate(notebook["cells"], 1):
+            if cell.get("cell_type") == "code":
+                found = checker.check(_source(number, cell))
+                findings += [(f"cell {number}, ", finding) for finding in found]
+            elif cell.get("cell_type") not in ("markdown", "raw"):
+                checker.coverage.skip(f"cell {number}, whose type Jupyter does not know")
     before = kernelspec.get("display_name") or kernelspec.get("name") or "no kernel"
     if kernelspec.get("name") == _KERNELSPEC["name"]:
         print(f"{path}: already uses the glue_ray kernel")
@@ -92,14 +105,48 @@ def _migrate(path: Path, *, check_only: bool) -> int:
             metadata["language_info"]["name"] = "python"
         _write(path, _with_metadata(text, metadata))
         print(f"{path}: now uses the glue_ray kernel (was: {before})")
+    return _report(findings, checker.coverage)
 
-    for number, finding in findings:
+
+def _check_script(path: Path) -> int:
+    try:
+        with tokenize.open(path) as file:
+            text = file.read()
+    except OSError as error:
+        raise NotebookError(f"cannot read it: {error.strerror}.") from None
+    except (SyntaxError, UnicodeDecodeError):
+        raise NotebookError("Python cannot read its encoding. Save the file as UTF-8.") from None
+    checker = CellChecker()
+    with _beside(path):
+        findings = [("", finding) for finding in checker.check_script(text)]
+    print(f"{path}: a script, left as it is. In a notebook, run it with %glue_ray and then %run")
+    return _report(findings, checker.coverage)
+
+
+@contextlib.contextmanager
+def _beside(path: Path) -> Iterator[None]:
+    """The files that a notebook names are relative to its own folder."""
+    before = os.getcwd()
+    os.chdir(path.parent)
+    try:
+        yield
+    finally:
+        os.chdir(before)
+
+
+def _report(findings: list[tuple[str, Finding]], coverage: Coverage) -> int:
+    for cell, finding in findings:
         verdict = "will not run" if finding.stops else "check"
-        print(f"  cell {number}, line {finding.line}: {verdict}: {finding.message}")
-    if checker.old_names:
-        print(f"  old Ray names that still work: {', '.join(checker.old_names)}")
-    if not findings:
-        print("  found nothing that will not run")
+        print(f"  {cell}line {finding.line}: {verdict}: {finding.message}")
+    if coverage.old_names:
+        print(f"  old Ray names that still work: {', '.join(coverage.old_names)}")
+    checked = "syntax, settings, which packages are here"
+    if count := len(coverage.ray_names):
+        checked += f", {count} Ray name{'s' * (count > 1)} against Ray {ray_version()}"
+    print(f"  checked{'' if findings else ', with nothing found'}: {checked}")
+    libraries = ", ".join(sorted(coverage.libraries))
+    unchecked = [*coverage.unchecked, *([f"the names in {libraries}"] if libraries else [])]
+    print(f"  not checked: {'; '.join([*unchecked, _NEVER_CHECKED])}")
     return sum(finding.stops for _, finding in findings)
 
 
@@ -112,7 +159,15 @@ def _read(path: Path) -> tuple[str, dict[str, Any]]:
         raise NotebookError(f"cannot read it: {error.strerror}.") from None
     except UnicodeDecodeError as error:
         raise NotebookError(f"byte {error.start} is not UTF-8. Save the file as UTF-8.") from None
+    except RecursionError:
+        raise NotebookError("not a notebook: its JSON is nested too deeply.") from None
     except json.JSONDecodeError as error:
+        if path.suffix.lower() != ".ipynb":
+            raise NotebookError(
+                "neither a notebook, nor a script whose name ends in .py."
+            ) from None
+        if not error.doc.strip():
+            raise NotebookError("not a notebook: the file is empty.") from None
         raise NotebookError(
             f"not a notebook: its JSON breaks at line {error.lineno}, column {error.colno} "
             f"({error.msg})."

@@ -17,6 +17,7 @@ _LIBRARIES = (
     "ray.train",
     "ray.tune",
     "ray.serve",
+    "ray.rllib.agents",
     "ray.util.sgd",
     "ray.util.ml_utils",
 )

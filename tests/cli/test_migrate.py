@@ -1,5 +1,6 @@
 import argparse
 import json
+import os
 import subprocess
 import sys
 
@@ -105,9 +106,9 @@ def test_a_folder_is_searched_and_a_link_stays_a_link(path, tmp_path_factory):
     (folder / ".ipynb_checkpoints").mkdir()
     hidden = folder / ".ipynb_checkpoints" / "a.ipynb"
     hidden.write_bytes(path.read_bytes())
-    (folder / "link.ipynb").symlink_to(path)
+    (folder / "link.IPYNB").symlink_to(path)
     assert run(folder) == 0
-    assert (folder / "link.ipynb").is_symlink()
+    assert (folder / "link.IPYNB").is_symlink()
     assert "glue_pyspark" not in path.read_text()
     assert "glue_pyspark" in hidden.read_text()
 
@@ -116,7 +117,7 @@ def test_a_folder_is_searched_and_a_link_stays_a_link(path, tmp_path_factory):
     ("content", "cause"),
     [
         (None, "No such file"),
-        (b"", "line 1, column 1"),
+        (b"", "the file is empty"),
         (b'{"cells": [\n<<<<<<< HEAD', "line 2, column 1"),
         (b'{"cells": "caf\xe9"}', "not UTF-8"),
         (b"[]", "no list of cells"),
@@ -154,6 +155,19 @@ def test_a_bad_file_is_named_and_the_rest_are_done(path, capsys, content, cause)
         ("%%distributed\nx = 1\nimport awsglue", 3, "Spark"),
         ("ds.write_datasource(mine)", 1, "write_datasink"),
         ("x = 1\nprint 'a'", 2, "not valid Python"),
+        ("%glue_ray\n%additional_python_modules six, ray[ml]==2.4.0", 2, "cannot be met"),
+        ('%%configure\n{"--pip-install": "Ray<2.5"}', 1, "cannot be met"),
+        ("x = 1\n%pip install -q 'ray[air] == 2.4.0' six", 2, "cannot be met"),
+        ("!python -m pip install ray==2.4.0  # as on Glue", 1, "cannot be met"),
+        ("%%bash\nls\npip3 install ray~=2.4.0", 1, "cannot be met"),
+        ("ray.init(\n runtime_env={'pip': ['ray==2.4.0']})", 2, "cannot be met"),
+        ("from ray.rllib.agents import ppo\nppo.PPOTrainer()", 1, "ray.rllib.algorithms"),
+        ("from ray.train.huggingface import TransformersTrainer", 1, "Use TorchTrainer"),
+        # No table lists these.
+        ("from ray.rllib.algorithms.a3c import A3CConfig", 1, "has no ray.rllib.algorithms.a3c"),
+        ("from ray import tune\n\ntune.durable(f)", 3, "has no ray.tune.durable"),
+        ("import ray.air\nray.air.session.nothing()", 2, "has no"),
+        ("def f():\n    return ray.data.Dataset.nothing", 2, "has no"),
     ],
 )
 def test_what_will_not_run(cell, line, text):
@@ -171,7 +185,13 @@ def test_what_will_not_run(cell, line, text):
         '"""\nimport awsglue\n%etl\n"""',
         "%%bash\nimport awsglue (",
         "!pip list\nfiles = !ls\nawait thing()\n%matplotlib inline",
-        "import mine as ray\nray.train.Trainer",
+        "import json as ray\nray.train.Trainer",
+        "%additional_python_modules ray>=2.4, Kit\n%pip install other==1\nimport kit, other",
+        "%additional_python_modules ray==2.4.0; python_version < '3'",
+        "from ray import train\ntrain, test = train.get_context(), 2\ntrain.head()",
+        "from ray.air import session\ndef f(session): session.client()\nsession.report({})",
+        "from ray import data\n[data.shape for data in rows]\nray.data.own_mark = 1",
+        "from ray.data.dataset import Dataset\nDataset.repeat, ray.ObjectRef, ray.__version__",
     ],
 )
 def test_what_runs(cell):
@@ -184,9 +204,100 @@ def test_names_carry_over_between_cells():
     assert checker.check('%%configure\n{"number_of_workers": n}') == []
     (finding,) = checker.check("session.report({})\nray.data.range(3)\nray.data.range(4)")
     assert (finding.line, finding.stops) == (2, False)
-    assert checker.old_names == ["ray.air.Checkpoint", "ray.air.session.report"]
+    assert checker.coverage.old_names == ["ray.air.Checkpoint", "ray.air.session.report"]
 
 
 def test_ray_is_not_imported():
-    code = "import sys, glue_ray_magics.cli.migrate; print('ray' in sys.modules)"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
+    code = """
+import sys, glue_ray_magics.cli.migrate as migrate
+print(migrate.CellChecker().check("import ray.train.torch"), "ray" in sys.modules)
+"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[] False\n"
+
+
+@pytest.mark.parametrize(
+    ("cell", "stops", "text"),
+    [
+        ("%glue_ray\nimport awswrangler as wr", False, "The session installs it"),
+        ("%glue_version 4.0\nimport modin.pandas", False, "The session installs it"),
+        ("import awswrangler", True, "%glue_packages on"),
+        ("%glue_ray\n%glue_packages off\nimport awswrangler", True, "%glue_packages on"),
+        ("%glue_ray\nimport kit", False, "kit is not installed here"),
+        ("try:\n    import ray.tune.suggest\nexcept ImportError:\n    pass", False, "removed"),
+        ("%cluster http://head:8265\n%pip install ray==2.4.0", False, "cannot be met"),
+    ],
+)
+def test_what_depends_on_the_session(cell, stops, text):
+    (finding,) = CellChecker().check(cell)
+    assert (finding.stops, text in finding.message) == (stops, True)
+
+
+def test_the_report_names_what_was_not_checked(path, capsys):
+    cells = (
+        "import numpy as np\nfrom ray.tune import *\nnp.float, ray.get, ray.ObjectRef.nil",
+        "%number_of_workers {n}\n%run other.py\n%pip install -r absent.txt",
+        "%%writefile job.py\nimport awsglue",
+    )
+    content = notebook(*cells, "import awsglue")
+    content["cells"][3]["cell_type"] = "Code"
+    path.write_text(json.dumps(content))
+    assert run("--check", path) == 0
+    _, checked, unchecked = capsys.readouterr().out.splitlines()
+    assert "with nothing found" in checked
+    assert "2 Ray names against Ray " in checked
+    assert unchecked.removeprefix("  not checked: ").split("; ")[:-1] == [
+        "the names from ray.tune",
+        "ray.ObjectRef.nil",
+        "%number_of_workers with variables",
+        "the code of %run",
+        "absent.txt",
+        "the body of %%writefile",
+        "cell 4, whose type Jupyter does not know",
+        "the names in numpy",
+    ]
+
+
+def test_files_are_found_beside_the_notebook(path, capsys):
+    (path.parent / "lib").mkdir()
+    (path.parent / "lib" / "helpers.py").touch()
+    (path.parent / "lib" / "all.txt").write_text("-r all.txt\n-r pins.txt")
+    (path.parent / "lib" / "pins.txt").write_text("ray==2.4.0 \\\n --hash=sha256:0", "utf-16")
+    cells = ("%working_dir lib", "import helpers", "%pip install -r lib/all.txt")
+    path.write_text(json.dumps(notebook(*cells)))
+    assert run("--check", path) == 1
+    (finding,) = [line for line in capsys.readouterr().out.splitlines() if ", line " in line]
+    assert finding.startswith("  cell 3, line 1: will not run: ray==2.4.0 cannot be met")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "latin-1"])
+def test_a_job_script_is_checked_and_left_alone(tmp_path, capsys, encoding):
+    first = "# coding: latin-1" if encoding == "latin-1" else "#!/usr/bin/env python"
+    content = f"{first}\r\n# café\r\nimport ray.rllib.agents\r\n".encode(encoding)
+    script = tmp_path / "job.py"
+    script.write_bytes(content)
+    assert (run(script), run("--check", script)) == (0, 1)
+    assert "\n  line 3: will not run: Ray removed ray.rllib.agents" in capsys.readouterr().out
+    assert script.read_bytes() == content
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [("job.py", "x = 1".encode("utf-16"), "Save the file as UTF-8"), ("job", b"x = 1", "in .py")],
+)
+def test_a_script_that_cannot_be_read(tmp_path, capsys, name, content, cause):
+    (tmp_path / name).write_bytes(content)
+    assert run(tmp_path / name) == 2
+    assert cause in capsys.readouterr().err
+
+
+def test_an_ascii_locale(path):
+    cells = ("%number_of_workers zwölf", "import données\n%pip install -r é.txt")
+    path.write_text(json.dumps(notebook(*cells), ensure_ascii=False), "utf-8")
+    done = subprocess.run(
+        [sys.executable, "-m", "glue_ray_magics.cli", "migrate", path],
+        env={**os.environ, "LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"},
+        capture_output=True,
+    )
+    assert (done.returncode, done.stderr) == (0, b"")
+    assert rb"cannot take 'zw\xf6lf'" in done.stdout
+    assert "zwölf" in path.read_text("utf-8")

@@ -25,7 +25,7 @@ def test_plain_papermill_runs_the_migrated_aws_sample(shared, tmp_path):
 
     original = shared / "acceptance" / "glue_tensorflow_ray.ipynb"
     shutil.copyfile(original, tmp_path / "sample.ipynb")
-    assert "found nothing that will not run" in run("glue-ray", "migrate", "sample.ipynb")
+    assert "with nothing found" in run("glue-ray", "migrate", "sample.ipynb")
     before, after = (nbformat.read(path, 4) for path in (original, tmp_path / "sample.ipynb"))
     assert after.cells == before.cells
 

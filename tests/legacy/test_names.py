@@ -78,6 +78,11 @@ def test_a_removed_name_names_its_replacement(tmp_path, start, use, error):
     assert last_line.endswith("Use TensorflowTrainer or TorchTrainer.")
 
 
+def test_a_removed_part_of_rllib_names_its_replacement(tmp_path):
+    code = "install()\nfrom ray.rllib.agents.ppo import PPOTrainer"
+    assert run_over_empty_ray(tmp_path, code, "rllib/__init__.py").endswith("ray.rllib.algorithms.")
+
+
 def test_a_name_that_never_existed_fails_as_usual(tmp_path):
     last_line = run_over_empty_ray(tmp_path, "install()\nimport ray.air.callbacks.nothing")
     assert last_line == "ModuleNotFoundError: No module named 'ray.air.callbacks.nothing'"

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import argparse
-import codecs
+import os
 import re
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import NoReturn
 
 from glue_ray_magics.cluster.environment.installer import Request
 from glue_ray_magics.cluster.environment.inventory import Inventory
 from glue_ray_magics.cluster.environment.requirements import plan_install
 from glue_ray_magics.common.redact import redact
+from glue_ray_magics.common.requirement_lines import requirement_lines
 from glue_ray_magics.link.errors import PackageError
 
 _INDEX_OPTIONS = (
@@ -86,7 +86,7 @@ def read_install(
     for file in parsed.requirement:
         lines = _plain_requirements(file)
         packages += lines or []
-        options += [f"--requirement={file}"] * (lines is None)
+        options += [f"--requirement={os.path.expanduser(file)}"] * (lines is None)
     for name in map(_long, _PASSED_OPTIONS):
         options += [f"{name}={value}" for value in values[name]]
     if any(redact(option) != option for option in options):
@@ -118,12 +118,9 @@ def _plain_requirements(file: str) -> list[str] | None:
     if "://" in file:
         return None
     try:
-        data = Path(file).expanduser().read_bytes()
+        lines = requirement_lines(file)
     except OSError as error:
         raise PackageError(f"Cannot read {file} on the session: {error.strerror}.") from None
-    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # as PowerShell writes
-    text = data.decode("utf-16" if is_wide else "utf-8-sig", "replace")
-    lines = [re.sub(r"(^|\s)#.*", "", line).strip() for line in text.splitlines()]
     if any(re.search(r"^-|\s--|\\$|\$\{", line) for line in lines):
         return None
-    return list(filter(None, lines))
+    return lines

@@ -72,8 +72,8 @@ def test_reinstalling_leaves_ray_alone(machine, either_installer):
 )
 def test_requirement_files(machine, data):
     machine.index.add("kit", "1.0")
-    (machine.folder / "needs.txt").write_bytes(data)
-    done = machine.run(machine.build(), "pip", "install", "-r", "needs.txt")
+    (machine.folder / "home" / "needs.txt").write_bytes(data)
+    done = machine.run(machine.build(), "pip", "install", "-r", "~/needs.txt")
     assert done.stdout.endswith("Installed kit 1.0.\n"), done.stderr
 
 
