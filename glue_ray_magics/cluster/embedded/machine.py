@@ -25,16 +25,19 @@ class Machine:
     memory: int
     shared_memory: int  # free in /dev/shm; 0 where there is none
     gpus: tuple[str, ...] = ()
+    open_files: int | None = None  # the most for one process; None is no limit
 
 
 def measure_machine() -> Machine:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     core_limit, memory_limit = container_limits()
+    open_files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     return Machine(
         cores=max(1, int(min(cores or 1, core_limit))),
         memory=int(min(psutil.virtual_memory().total, memory_limit)),
         shared_memory=shutil.disk_usage("/dev/shm").free if os.access("/dev/shm", os.W_OK) else 0,
         gpus=_gpus(),
+        open_files=None if open_files == resource.RLIM_INFINITY else open_files,
     )
 
 

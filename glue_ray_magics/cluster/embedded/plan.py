@@ -17,6 +17,8 @@ _NODES_PER_CORE = 2
 _RESERVED_MEMORY = GIB  # the two kernels, the agent and Ray's head processes
 _LEAST_NODE_MEMORY = GIB
 _WORKER_MEMORY = 200 * 2**20
+# Ray's GCS holds about this many for itself, and again for each node with its workers.
+_OPEN_FILES_EACH = 64
 _DEFAULT_STORE_PERCENT = 30
 _LEAST_STORE = 80 * 2**20  # Ray refuses less
 _LEAST_USEFUL_STORE = 256 * 2**20
@@ -67,6 +69,14 @@ def plan_cluster(spec: SessionSpec, machine: Machine) -> ClusterPlan:
     usable = max(machine.memory - _RESERVED_MEMORY, machine.memory // 2)
     fitting = max(1, min(_NODES_PER_CORE * machine.cores, usable // _LEAST_NODE_MEMORY))
     size = f"{machine.cores} cores and {machine.memory / GIB:.0f} GiB"
+    if machine.open_files is not None and machine.open_files < _OPEN_FILES_EACH * (fitting + 1):
+        fitting = machine.open_files // _OPEN_FILES_EACH - 1
+        size = f"{machine.open_files} open files at most, by `ulimit -Hn`"
+    if fitting < 1:
+        raise SessionStartError(
+            f"A session needs {2 * _OPEN_FILES_EACH} open files, more than this machine allows "
+            f"({size}). Have that limit raised, or use a cluster with %cluster."
+        )
     if spec.min_workers is not None and spec.min_workers > fitting:
         raise SessionStartError(
             f"%min_workers {spec.min_workers} cannot be met: this machine ({size}) holds at most "

@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from glue_ray_magics.cluster.ray_private import TRAINER_BASES
+from glue_ray_magics.settings.argument_limits import MAX_CLUSTER_BYTES
 from tests.backends.jobs.cells import (
     glue_ray,
     numbered_lines,
@@ -310,6 +311,18 @@ def test_packages_reach_every_node_and_secrets_reach_no_log(cluster, tmp_path):
 
 
 @pytest.mark.soak
+def test_the_largest_arguments_reach_workers_and_sigterm_ends_the_job(cluster, tmp_path):
+    quotes = '"' * (MAX_CLUSTER_BYTES // 2 - 10)  # each takes two bytes in JSON
+    with Notebook(tmp_path, cluster.variables) as notebook:
+        notebook.run(f"%%configure\n{json.dumps({'--large': quotes})}")
+        notebook.run("import os")
+        assert set(on_each_node(notebook, "len(os.environ['large'])")) == {len(quotes)}
+        wanted = session_id(notebook)
+        os.kill(notebook.pid, signal.SIGTERM)
+        wait_until(lambda: summary_of(cluster, wanted)["ended"], 60)
+    assert summary_of(cluster, wanted)["state"] == "STOPPED"
+
+
 def test_a_restarted_head_is_a_lost_session(cluster, tmp_path):
     """It ends the cluster, so it comes last."""
     with Notebook(tmp_path, cluster.variables) as notebook:

@@ -1,4 +1,5 @@
 import math
+from dataclasses import replace
 
 import pytest
 from hypothesis import given
@@ -35,6 +36,21 @@ def test_too_many_workers_start_what_fits_and_say_so():
 def test_a_floor_that_cannot_be_met_is_an_error():
     with pytest.raises(SessionStartError, match=r"%min_workers 5 .* at most 4"):
         plan(number_of_workers=25, min_workers=5)
+
+
+def test_a_hundred_workers_on_the_smallest_machine_are_one():
+    planned = plan(Machine(1, GIB, 64 * 2**20), number_of_workers=100)
+    assert len(planned.nodes) == 1
+    assert "%number_of_workers is 100" in planned.notes[0]
+
+
+def test_a_low_limit_on_open_files_is_a_ceiling_or_else_an_error():
+    planned = plan(replace(LAPTOP, open_files=256), number_of_workers=100)
+    assert len(planned.nodes) == 3
+    assert "256 open files" in planned.notes[0]
+    assert len(plan(replace(LAPTOP, open_files=1024), number_of_workers=100).nodes) == 4
+    with pytest.raises(SessionStartError, match=r"needs 128 open files.*100 open files.*ulimit"):
+        plan(replace(LAPTOP, open_files=100))
 
 
 def test_object_memory_is_a_percentage_of_a_nodes_share():
