@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 import functools
 import hashlib
 import numbers
@@ -11,8 +10,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from glue_ray_magics.train.core.messages import Cell
-from glue_ray_magics.train.core.names import names_in
 from glue_ray_magics.train.errors import TrainingError
+from glue_ray_magics.train.worker import own_values
 from glue_ray_magics.train.worker.host import Host
 from glue_ray_magics.train.worker.members import Members
 
@@ -61,30 +60,12 @@ def _added(values: list[Any]) -> Any:
 
 def digests(namespace: dict[str, Any], cell: Cell, assigned: set[str]) -> dict[str, bytes]:
     """Of the numbers that the cell may have added up. The session names those that differ."""
-    found = {}
-    for name in (assigned | cell.usage.reads) & namespace.keys() - _accounted_for(cell.source):
+    found, own = {}, own_values.names_in_cell(cell.source, namespace)
+    for name in (assigned | cell.usage.reads) & namespace.keys() - own:
         if not name.startswith("_") and (values := _numbers(namespace[name], _MOST_DEPTH)):
             text = " ".join(f"{value:.5g}" for value in values)
             found[name] = hashlib.sha1(text.encode(), usedforsecurity=False).digest()
     return found
-
-
-def _accounted_for(source: str) -> set[str]:
-    """The names that are plainly one rank's: a loop's batches, and what `shard.sum` is given."""
-    nodes: list[ast.AST] = []
-    for node in ast.walk(ast.parse(source)):
-        if isinstance(node, ast.For):
-            nodes.append(node.target)
-        elif isinstance(node, ast.Call) and ast.unparse(node.func) in ("shard.sum", "shard.gather"):
-            nodes += node.args
-        elif isinstance(node, ast.Assign) and _is_about_the_process(node.value):
-            nodes += node.targets
-    return {"rank", *(name for node in nodes for name in names_in(node))}
-
-
-def _is_about_the_process(node: ast.AST) -> bool:
-    text = ast.unparse(node).lower()
-    return any(word in text for word in ("rank", "time", "perf_counter", "getpid"))
 
 
 def _numbers(value: Any, depth: int) -> list[float]:
