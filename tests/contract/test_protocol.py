@@ -150,3 +150,39 @@ def test_a_widgets_callback_can_be_interrupted(session):
     session.interrupt()
     session.wait_for(lambda: click.idle, 60)
     assert session.run("1 + 1").value == "2"
+
+
+def awaited_click(notebook):
+    made = notebook.run("import asyncio, ipywidgets\nbutton = ipywidgets.Button()")
+    cell = notebook.start(
+        "clicks, clicked = [], asyncio.Event()\n"
+        "button.on_click(lambda _: (clicks.append(1), print('clicked'), clicked.set()))\n"
+        "print('waiting', flush=True)\nawait asyncio.wait_for(clicked.wait(), 60)\nprint('done')"
+    )
+    notebook.wait_for(lambda: cell.stdout)
+    click = send_to_widget(notebook, made)
+    notebook.finish(cell)
+    return cell.text, notebook.evaluate("clicks"), click.text
+
+
+@pytest.mark.not_on("local")
+def test_a_cell_that_awaits_a_widget_gets_its_message_as_on_stock_ipykernel(session, tmp_path):
+    pytest.importorskip("ipykernel", minversion="7.4", reason="an older one holds it back")
+    with Notebook(tmp_path, kernel_name="python3") as stock:
+        assert awaited_click(session) == awaited_click(stock)
+        assert session.evaluate("clicks") == [1]
+
+
+def test_tqdm_auto_gives_its_widget(session):
+    shown = session.run("from tqdm.auto import tqdm\nfor _ in tqdm(range(3)): pass")
+    assert "application/vnd.jupyter.widget-view+json" in shown.displays[0]
+    assert not shown.stderr
+
+
+@pytest.mark.not_on("local")
+def test_a_huge_error_is_shown_once_by_its_two_ends(session):
+    result = session.fail("raise ValueError('first' + 'x' * 200_000_000 + 'last')")
+    assert (result.ename, len(result.of_type("error"))) == ("ValueError", 1)
+    assert re.fullmatch(r"firstx+\n.* at most 100,000\.\]\nx+last", result.evalue)
+    assert len(result.evalue) <= 100_000
+    assert len(result.traceback) < 110_000

@@ -15,8 +15,8 @@ from traitlets.config import Config
 from glue_ray_magics.common.private_names import IPYKERNEL, IPYTHON
 from glue_ray_magics.link.frames import Json
 
-# Given the error's class, the error, and the lines of its traceback.
-ShowError = Callable[[type[BaseException], BaseException, list[str]], None]
+# Given the error's class, the error or its text, and the lines of its traceback.
+ShowError = Callable[[type[BaseException], object, list[str]], None]
 
 
 def skip_pause_before_replies(config: Config) -> None:

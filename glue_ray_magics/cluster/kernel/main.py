@@ -30,6 +30,7 @@ from glue_ray_magics.cluster.kernel.session_kernel import SessionKernel
 from glue_ray_magics.cluster.kernel.transfers import transfer_service
 from glue_ray_magics.cluster.kernel_pipes import Connected, Interrupted, KernelOrders, encode_report
 from glue_ray_magics.cluster.nodes import forks
+from glue_ray_magics.common import tqdm_choice
 from glue_ray_magics.common.session_log import SessionLog
 from glue_ray_magics.link.calls import KERNEL_SOCKET
 from glue_ray_magics.link.session_calls import USAGE
@@ -102,6 +103,7 @@ def _equip(kernel: SessionKernel, spec: SessionSpec, folder: Path) -> None:
     distributed_magic.register(shell, spec.number_of_workers, spec.min_workers)
     pip_magic.register(shell)
     forks.end_quietly()
+    tqdm_choice.forget()
     if spec.keras_version == 3:
         keras_notice.install()
     service.serve(

@@ -18,6 +18,7 @@ from glue_ray_magics.cluster.kernel.output.cell_output import CellOutput
 from glue_ray_magics.cluster.kernel.output.worker_output import WorkerOutput
 from glue_ray_magics.cluster.kernel.ray_work import RayWork
 from glue_ray_magics.cluster.kernel.waits import WaitWatcher
+from glue_ray_magics.common.long_errors import clipped
 from glue_ray_magics.common.session_log import SessionLog
 from glue_ray_magics.link.errors import error_content, error_lines
 from glue_ray_magics.link.frames import Json
@@ -46,13 +47,11 @@ class SessionKernel(IPythonKernel):
         """Not by a subclass: libraries know that they are in a notebook by the class's name."""
 
         def after_worker_output(show: ShowError) -> ShowError:
-            def show_error(
-                kind: type[BaseException], error: BaseException, lines: list[str]
-            ) -> None:
+            def show_error(kind: type[BaseException], error: Any, lines: list[str]) -> None:
                 self.collect_worker_output()
                 if replacement := self.interrupts.error_in_place_of(error):
                     kind, error, lines = type(replacement), replacement, error_lines(replacement)
-                show(kind, error, lines)
+                show(kind, clipped(str(error)), list(map(clipped, lines)))
 
             return show_error
 
@@ -113,6 +112,8 @@ class SessionKernel(IPythonKernel):
                 self._work.abandon(error)
                 if replacement := self.interrupts.error_in_place_of(error):
                     reply.update(error_content(replacement))
+            if "evalue" in reply:
+                reply["evalue"] = clipped(reply["evalue"])
             self.worker_output.end_cell()
         _forget_outputs(shell)
         if os.getpid() != self._pid:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, Any
 
 from glue_ray_magics.link.errors import GlueRayError
+from glue_ray_magics.notebook.cells.early_comms import EarlyComms
 from glue_ray_magics.notebook.controller import Controller
 from glue_ray_magics.notebook.kernel_hooks import KernelHooks, settled
 from glue_ray_magics.notebook.relay import Relay
@@ -31,6 +32,7 @@ class ShellRequests:
         self._controller = controller
         self._relay = relay
         self._magics = magics
+        self._early = EarlyComms(hooks, controller, relay)
         hooks.wrap_handler("complete_request", self._ask)
         hooks.wrap_handler("inspect_request", self._ask)
         hooks.wrap_handler("comm_info_request", self._list_comms)
@@ -65,6 +67,14 @@ class ShellRequests:
         content, kind = request["content"], request["header"]["msg_type"]
         session = self._controller.running()
         comms = self._relay.comms
+        if handling := self._early.take(request):
+            while not handling.done():
+                try:
+                    handling.exception()  # A lost session is the next cell's to report.
+                except KeyboardInterrupt:
+                    if session:
+                        session.channel.interrupt()
+            return
         if kind == "comm_open" and self._controller.interactive():
             # Widgets may be loaded on both sides; those on the session are the ones in use.
             target = content["target_name"]

@@ -13,6 +13,7 @@ from glue_ray_magics.common.redact import redact
 from glue_ray_magics.link import transfer_calls as calls
 from glue_ray_magics.link.calls import Caller
 from glue_ray_magics.link.errors import SettingError
+from glue_ray_magics.notebook import native_lines
 from glue_ray_magics.notebook.cells.cell_reader import split_arguments
 from glue_ray_magics.notebook.files.transfer_client import Transfer
 from glue_ray_magics.notebook.files.transfer_progress import Progress
@@ -80,7 +81,8 @@ def _pull(host: Host, names: list[str]) -> None:
         try:
             with Progress(f"Pulling {shown}", size) as progress:
                 transfer.receive(receiver.sink, progress.advance)
-                receiver.commit()
+                with native_lines.without_routine_ones():
+                    receiver.commit()
                 progress.finish(f"Pulled {shown} ({format_size(size)}).")
         finally:
             receiver.discard()
