@@ -6,7 +6,7 @@ import sys
 
 
 def forget() -> None:
-    """It chooses as it is imported, and Ray imports it before the process has a notebook's shell."""
+    """It chooses as it is imported, and Ray imports it before there is a notebook's shell."""
     for name in ("auto", "autonotebook"):
         if sys.modules.pop(f"tqdm.{name}", None):
             vars(sys.modules["tqdm"]).pop(name, None)

@@ -18,6 +18,8 @@ class Mark(WireName):
 
     # On a request that is a user's cell rather than an editor's own: the cell's number.
     EXECUTION_COUNT = "execution_count"
+    # On a request that begins with a cell magic: how many of the cell's lines stood above that.
+    LINES_ABOVE = "lines_above"
     # On the reply that the agent gives in place of a session kernel that it had to restart.
     KERNEL_RESTARTED = "kernel_restarted"
 

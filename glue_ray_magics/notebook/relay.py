@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+import re
 import threading
 import uuid
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from glue_ray_magics.link.errors import NotSupportedError
-from glue_ray_magics.link.messages import Message, pack
+from glue_ray_magics.link.messages import Mark, Message, pack
 from glue_ray_magics.notebook.kernel_hooks import KernelHooks, plain_header
 from glue_ray_magics.notebook.replay import Replay, display_id_of
 
 # Marks our requests, and so comes back in the parent header of what they cause.
 _SENDER = "glue_ray_sender"
 _MUTED = "muted"
+_CELL_MAGIC = re.compile(r"\s*%%")
 
 
 class Relay:
@@ -46,6 +48,11 @@ class Relay:
         header.pop("subshell_id", None)
         buffers = [bytes(buffer) for buffer in request.get("buffers") or ()]
         metadata = {**(request.get("metadata") or {}), **metadata}
+        code = content.get("code", "")
+        if header["msg_type"] == "execute_request" and _CELL_MAGIC.match(code):
+            # It takes the rest of the cell, and IPython wants nothing above it, not even comments.
+            whole = request["content"]["code"]
+            metadata[Mark.LINES_ABOVE.value] = whole.count("\n") - code.count("\n")
         return Message("shell", header, {}, pack(content), metadata, buffers)
 
     def muted_cell(self, source: str) -> Message:

@@ -19,19 +19,33 @@ class TrainingError(GlueRayError):
 
 
 class WorkerError(TrainingError):
-    """An exception on `ranks`. `kind` is its class's name, and `trace` its traceback there."""
+    """An exception on `ranks`. `kind` is its class's name, and `trace` its traceback there.
 
-    def __init__(self, message: str, ranks: tuple[int, ...] = (), kind: str = "", trace: str = ""):
+    A notebook shows only `own_lines` of that, and says so if it `is_shortened`.
+    """
+
+    def __init__(
+        self,
+        message: str,
+        ranks: tuple[int, ...] = (),
+        kind: str = "",
+        trace: str = "",
+        own_lines: str | None = None,
+        is_shortened: bool = False,
+    ):
         super().__init__(message)
         self.ranks = ranks
         self.kind = kind
         self.trace = trace
+        self._own_lines = trace if own_lines is None else own_lines
+        self._is_shortened = is_shortened
         if trace:
             # A plain script prints the cause above this error.
             self.__cause__ = _RemoteTraceback(f"\n{trace}")
 
     def _render_traceback_(self) -> list[str]:
-        return [*self.trace.splitlines(), *super()._render_traceback_()]
+        rest = ["", "%tb shows the libraries' frames too."] if self._is_shortened else []
+        return [*self._own_lines.splitlines(), *super()._render_traceback_(), *rest]
 
 
 class _RemoteTraceback(Exception):

@@ -75,7 +75,7 @@ trainer.train()
 trained = trainer.get_model()
 trainer.shutdown()
 """)
-    data.run("%pull trained")
+    assert not data.run("%pull trained").stderr
     look = "%%local\nimport sys\nprint(int(trained.optimizer.iterations), 'ray' in sys.modules)"
     assert data.run(look).stdout == "4 False\n"
 

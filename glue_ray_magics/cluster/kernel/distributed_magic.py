@@ -8,6 +8,7 @@ import sys
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from glue_ray_magics.cluster.kernel import distributed_errors
 from glue_ray_magics.common import surroundings
 from glue_ray_magics.common.redact import redact
 from glue_ray_magics.link.errors import SettingError
@@ -129,8 +130,8 @@ class _Magic:
             return self._runner.stop(_STOPPED)
         if options.restart:
             self._runner.stop("Restarting the workers.")
-        # The line of the magic is line 1, as in the editor.
-        source = "\n" * (1 + len(cell) - len(cell.lstrip("\n"))) + self._shell.transform_cell(cell)
+        above = distributed_errors.lines_above(self._shell, cell)
+        source = "\n" * above + self._shell.transform_cell(cell)
         shape = Shape(options.workers, options.cpus, options.gpus, options.min_workers)
         try:
             return self._runner.run(
@@ -142,7 +143,7 @@ class _Magic:
                 checkpoint=options.checkpoint,
             )
         except KeyboardInterrupt:
-            raise KeyboardInterrupt from None  # without the frames that were waiting
+            raise distributed_errors.interrupt_at(self._runner.stopped_at) from None
         finally:
             if options.stop:
                 self._runner.stop(_STOPPED)
@@ -175,5 +176,6 @@ def register(shell: Any, number_of_workers: int, min_workers: int | None = None)
     shell.events.register("pre_execute", here.modules.expect_reloads)
     shell.events.register("post_execute", here.modules.note_imports)
     shell.register_magic_function(_Magic(shell).distributed, "cell", "distributed")
+    distributed_errors.register(shell, _Magic.distributed.__code__)
     shell.input_transformers_cleanup.append(_let_stop_stand_alone)
     shell.events.register("post_run_cell", _hint_at_mixed_keras)

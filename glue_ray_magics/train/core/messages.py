@@ -107,6 +107,9 @@ class Cell:
     recovery: Recovery = Recovery()
     joined: frozenset[str] = frozenset()  # see `Framework.needs_all_ranks`
     guest_of: int | None = None  # in an `Invitation`: the number of the call to take steps in
+    request_id: str = ""  # of the front end's request, by which an `Output` widget captures
+    figure_options: dict[str, Any] = field(default_factory=dict)  # from `%config InlineBackend`
+    to_widget: JupyterMessage | None = None  # handled in place of `source`, which made the widget
 
 
 @dataclass
@@ -144,10 +147,23 @@ class Text:
 
 
 @dataclass
-class Display:
-    """Something that rank 0 displayed, by MIME type."""
+class JupyterMessage:
+    """A display, an error or a widget's message from rank 0, or the front end's to a widget."""
 
-    bundle: dict[str, Any]
+    kind: str  # Jupyter's `msg_type`
+    content: dict[str, Any]  # only what JSON has
+    metadata: dict[str, Any] = field(default_factory=dict)
+    buffers: list[bytes] = field(default_factory=list)
+
+
+@dataclass
+class InputWanted:
+    """Asks for a line from the user. The answer is None if there is none yet."""
+
+    call: str  # the same on all ranks that make this call, so that the user is asked once
+    prompt: str
+    is_secret: bool
+    may_prompt: bool
 
 
 @dataclass
@@ -300,6 +316,8 @@ class Failure:
     kind: str
     message: str
     trace: str
+    own_lines: str  # of the trace: those in the user's code
+    is_shortened: bool  # whether the trace says more than those and the message
     # An error that only says that some other rank failed.
     is_echo: bool = False
     is_ours: bool = False
@@ -325,7 +343,8 @@ class Question:
 # All that a worker sends in answer to a poll.
 Event = Union[
     Text,
-    Display,
+    JupyterMessage,
+    InputWanted,
     Notice,
     PanelNote,
     FitStarted,
@@ -345,6 +364,20 @@ Event = Union[
 ]
 
 
+@dataclass(repr=False)
+class Shown:
+    """Stands in the session for a last value that cannot travel, and looks like it."""
+
+    data: dict[str, Any]  # by MIME type
+    metadata: dict[str, Any] = field(default_factory=dict)
+
+    def __repr__(self) -> str:
+        return str(self.data.get("text/plain", ""))
+
+    def _repr_mimebundle_(self, **_: object) -> tuple[dict[str, Any], dict[str, Any]]:
+        return self.data, self.metadata
+
+
 @dataclass
 class Returns:
     """What a cell left on rank 0."""
@@ -352,7 +385,7 @@ class Returns:
     payloads: dict[str, Packed] = field(default_factory=dict)
     deleted: list[str] = field(default_factory=list)
     stayed: dict[str, str] = field(default_factory=dict)  # why; empty if not worth a notice
-    result_text: str | None = None  # for a last value that cannot travel
+    shown: Shown | None = None
     state: dict[str, dict[Any, Any]] = field(default_factory=dict, repr=False)  # as in `Cell`
     registrations: dict[str, Packed] = field(default_factory=dict)
     directory: str | None = None  # if the cell has changed it

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
+import time
 from dataclasses import dataclass
 
 from glue_ray_magics.train.core import messages as m
 from glue_ray_magics.train.core.packing import Packed
+from glue_ray_magics.train.driver.pace import Pace
 from glue_ray_magics.train.driver.panel import Panel
 
 
@@ -42,6 +44,7 @@ def follow(fits: list[Fit], event: m.FitStarted | m.EpochEnded | m.FitEnded) -> 
         else:
             fits.remove(fit)
             fit.panel.fit, fit.panel.outcome, fit.ended = started, None, False
+            fit.panel.pace = Pace()  # The step is traced again.
         fits.append(fit)
         return fit
     fit = next(fit for fit in reversed(fits) if not fit.ended)
@@ -51,10 +54,7 @@ def follow(fits: list[Fit], event: m.FitStarted | m.EpochEnded | m.FitEnded) -> 
         if earlier.payloads and fit.payloads and earlier.payloads.keys() <= fit.payloads.keys():
             earlier.payloads = None
     if isinstance(event, m.EpochEnded):
-        epochs = fit.panel.epochs
-        while epochs and epochs[-1].epoch >= event.progress.epoch:
-            epochs.pop()
-        epochs.append(event.progress)
+        fit.panel.end_epoch(event.progress, time.monotonic())
     else:
         fit.ended = True
     return fit

@@ -16,6 +16,7 @@ from glue_ray_magics.train.driver.ending import end_workers
 from glue_ray_magics.train.driver.nodes import live_nodes, read_offer
 from glue_ray_magics.train.driver.placement import Offer, Plan, Shape, make_plan
 from glue_ray_magics.train.driver.reservations import TOKEN_MEMORY, Request, Reservation
+from glue_ray_magics.train.driver.screen import notebook_shell
 from glue_ray_magics.train.errors import TrainingError, WorkerDiedError
 from glue_ray_magics.train.worker.actor import Worker
 
@@ -71,7 +72,8 @@ class Group:
             "scheduling_strategy": self.reservation.strategy_for(slot, place),
         }
         environment = _environment(place, self._frameworks)
-        worker = ray.remote(Worker).options(**options).remote(environment, self.shape.cpus, place)
+        actor = ray.remote(Worker).options(**options)
+        worker = actor.remote(environment, self.shape.cpus, place, notebook_shell() is not None)
         self.workers.append(worker)
         self.places.append(place)
         self.pids.append(0)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from html import escape
 
 from glue_ray_magics.train.core.messages import FitStarted, Progress
+from glue_ray_magics.train.driver.pace import Pace
 
 _WIDTH, _HEIGHT, _LEFT, _TOP = 260, 130, 52, 22
 _COLOURS = {"training": "#2f7ed8", "validation": "#e8710a"}
@@ -32,6 +33,18 @@ class Panel:
     workers: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     outcome: str | None = None  # None while it runs
+    pace: Pace = field(default_factory=Pace)
+
+    def advance(self, progress: Progress | None) -> None:
+        if progress is not None:
+            self.current = progress
+            self.pace.advance(progress)
+
+    def end_epoch(self, progress: Progress, now: float) -> None:
+        while self.epochs and self.epochs[-1].epoch >= progress.epoch:
+            self.epochs.pop()
+        self.epochs.append(progress)
+        self.pace.end_epoch(progress, now)
 
     @property
     def _latest(self) -> Progress | None:
@@ -55,8 +68,14 @@ class Panel:
         epochs = self.fit.epochs or latest.epoch + 1
         return max(0, (epochs - latest.epoch) * self._steps - latest.step)
 
+    def _seconds_left(self) -> float | None:
+        steps = self._steps_left()
+        finished = self.epochs[-1].epoch + 1 if self.epochs else self.fit.first_epoch
+        epoch_ends = max(0, self.fit.epochs - finished)
+        return None if steps is None else self.pace.seconds_for(steps, epoch_ends)
+
     def _headline(self) -> list[str]:
-        latest, measured, left = self._latest, self._measured(), self._steps_left()
+        latest, measured = self._latest, self._measured()
         epoch, epochs = (latest.epoch if latest else self.fit.first_epoch) + 1, self.fit.epochs
         is_open_ended = self.fit.is_loop and not epochs
         step = f"step {latest.step if latest else 0}" + (f"/{self._steps}" if self._steps else "")
@@ -68,8 +87,7 @@ class Panel:
             parts.append(f"{measured.samples / measured.seconds:,.0f} samples/s")
         if self.outcome:
             parts.append(self.outcome)
-        elif measured and left is not None:
-            seconds = left * measured.seconds / measured.step
+        elif (seconds := self._seconds_left()) is not None:
             parts.append(f"{_duration(seconds)} left{' in it' * is_open_ended}")
         return parts
 

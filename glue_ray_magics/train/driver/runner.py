@@ -2,18 +2,29 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import itertools
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from types import CodeType
 from typing import Any
 
 import ray
 
 from glue_ray_magics.common import surroundings
+from glue_ray_magics.link.errors import GlueRayError
 from glue_ray_magics.train.core import large_arrays, names
 from glue_ray_magics.train.core.framework import Framework
-from glue_ray_magics.train.core.messages import Call, Cell, Progress, Recovery, Returns
+from glue_ray_magics.train.core.messages import (
+    Call,
+    Cell,
+    JupyterMessage,
+    Progress,
+    Recovery,
+    Returns,
+)
 from glue_ray_magics.train.core.packing import Packer, remember_source
 from glue_ray_magics.train.driver import fits
 from glue_ray_magics.train.driver.fits import Fit
@@ -23,10 +34,11 @@ from glue_ray_magics.train.driver.mirror import Mirror, Shipment
 from glue_ray_magics.train.driver.placement import Shape
 from glue_ray_magics.train.driver.repeatable import is_repeatable
 from glue_ray_magics.train.driver.resume_points import ResumePoints, snapshot_seconds
-from glue_ray_magics.train.driver.screen import Screen
+from glue_ray_magics.train.driver.screen import Screen, notebook_shell
 from glue_ray_magics.train.driver.stalls import stall_timeout
 from glue_ray_magics.train.driver.supervisor import Supervisor
 from glue_ray_magics.train.driver.warm_group import WarmGroup
+from glue_ray_magics.train.driver.widgets import Widgets
 from glue_ray_magics.train.errors import CheckpointError, TravelError, WorkerDiedError, WorkerError
 from glue_ray_magics.train.frameworks import FRAMEWORKS
 
@@ -34,6 +46,9 @@ _numbers = itertools.count(1)
 # How long a rank that does not stop gets to hand over its names before it is ended.
 _SALVAGE_SECONDS = 15
 _NO_FIT = "--checkpoint takes snapshots only in a fit that the workers share, and none was seen."
+_WIDGET_IS_GONE = "The workers that had this widget have stopped. Run its cell again."
+# A cell that mentions one of these may add a callback to an earlier cell's widget.
+_ADDS_CALLBACKS = frozenset({"observe", "on_click", "on_submit", "on_msg"})
 
 
 @dataclass
@@ -49,6 +64,7 @@ class _Request:
     points: ResumePoints
     fits: list[Fit] = field(default_factory=list)
     is_repeated: bool = False
+    to_widget: JupyterMessage | None = None  # see `Cell`
 
 
 class _AllLost(Exception):
@@ -70,7 +86,10 @@ class Runner:
         self._packer = Packer(namespace, frameworks)
         self._mirror = Mirror(self._packer, hidden)
         self._quiet = quiet
+        self._widgets = Widgets()
+        self._callbacks_read: frozenset[str] = frozenset()
         self._screen = Screen()
+        self.stopped_at = ""  # the user's lines where an interrupt found the latest cell
         self._warm = WarmGroup(frameworks, quiet, self.stop, self._mirror.irreplaceable)
         self._finished_epochs: list[Progress] = []
 
@@ -85,7 +104,7 @@ class Runner:
         checkpoint: str | None = None,
     ) -> Any:
         """Returns the value of the last expression on rank 0."""
-        self._screen = Screen()
+        self._screen, self.stopped_at = Screen(self._widgets), ""
         points = ResumePoints(checkpoint, self._screen.notice)
         request = _Request(source, shape, scope, bring_back, checks, Restarts(max_restarts), points)
         with self._warm.in_use(shape):
@@ -96,6 +115,28 @@ class Runner:
                 raise
         points.close(has_ended_well=True)
         return result
+
+    def _pass_to_widget(self, made_by: _Request, group: Group, message: JupyterMessage) -> None:
+        """The callbacks run as a cell does: on every rank, and with the session's variables."""
+        self._screen = Screen(self._widgets)
+        with self._warm.still_has(group) as is_there:
+            if not is_there:
+                self._screen.notice(_WIDGET_IS_GONE)
+                return
+            try:
+                self._run(dataclasses.replace(made_by, fits=[], to_widget=message))
+            except GlueRayError:
+                notebook_shell().showtraceback()  # The comm's manager would only log it.
+
+    def _names_of(self, request: _Request, code: CodeType) -> names.CellNames:
+        found = names.analyse(request.source, self._packer.reserved)
+        if request.to_widget is None:
+            if found.usage.words & _ADDS_CALLBACKS:
+                self._callbacks_read |= names.usage_of(code).reads
+            return found
+        # A callback may read any of these. As if assigned, one that cannot travel is no error.
+        reads = names.usage_of(code).reads | self._callbacks_read
+        return names.CellNames(names.Usage(reads, found.usage.words), reads - self._packer.reserved)
 
     def _run_to_its_end(self, request: _Request) -> Any:
         while True:
@@ -113,11 +154,17 @@ class Runner:
         number = next(_numbers)
         filename = f"<distributed cell {number}>"
         remember_source(filename, source.splitlines(keepends=True))
-        compile(source, filename, "exec", dont_inherit=True)
-        cell_names, patience = names.analyse(source, self._packer.reserved), stall_timeout()
-        self._retire_outdated_group()
+        code = compile(source, filename, "exec", dont_inherit=True)
+        cell_names, patience = self._names_of(request, code), stall_timeout()
+        if request.to_widget is None:
+            self._retire_outdated_group()
         shipment = self._mirror.prepare(cell_names)
         group = self._warm.group or self._warm.start(request.shape, self._screen)
+        points = ResumePoints(None, self._screen.notice)
+        again = dataclasses.replace(
+            request, restarts=Restarts(0), points=points, fits=[], is_repeated=False
+        )
+        self._screen.to_workers = functools.partial(self._pass_to_widget, again, group)
         # A framework's special mode has its own loops, which cannot go on after a loss.
         is_plain, is_stored = not shipment.modes, request.points.folder is not None
         if is_stored and not is_plain:
@@ -155,6 +202,9 @@ class Runner:
             on_request=shipment.on_request,
             recovery=recovery,
             joined=shipment.joined,
+            request_id=self._screen.request_id,
+            figure_options=self._screen.figure_options,
+            to_widget=request.to_widget,
         )
         supervisor = Supervisor(
             group,
@@ -183,6 +233,7 @@ class Runner:
             touched = set(shipment.usage.reads | cell_names.assigns)
             way_on = fits.way_on(supervisor.fits)
             self._recover(group, supervisor, error, touched, cell_names)
+            self.stopped_at = supervisor.stopped_at()
             cause = _withheld_name(error, shipment)
             if cause is not None:
                 raise cause from None
@@ -271,9 +322,7 @@ class Runner:
                 self._say(
                     f"`{name}` stays on the workers, for later %%distributed cells: {reason}."
                 )
-        if returns.result_text is not None:
-            print(returns.result_text)
-        return result, returns.payloads.keys() - stayed.keys()
+        return returns.shown or result, returns.payloads.keys() - stayed.keys()
 
     def _recover(
         self,

@@ -8,7 +8,9 @@ import time
 import uuid
 from typing import Any
 
+from glue_ray_magics.train.core.messages import JupyterMessage
 from glue_ray_magics.train.driver.panel import Panel
+from glue_ray_magics.train.driver.widgets import Receiver, Widgets
 from glue_ray_magics.train.errors import name_ranks
 
 _REDRAW_SECONDS = 0.25
@@ -17,25 +19,68 @@ _PATIENCE_SECONDS = 5.0
 _REMEMBERED_LINES = 100_000
 
 
+def notebook_shell() -> Any:
+    """IPython's shell if this process is a Jupyter kernel, or else None."""
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    return shell if hasattr(shell, "kernel") else None
+
+
 class Screen:
     """The output of one cell. The runner makes it, and the supervisor writes to it."""
 
-    def __init__(self) -> None:
-        shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-        self._publisher = shell.display_pub if shell and hasattr(shell, "kernel") else None
+    def __init__(self, widgets: Widgets | None = None) -> None:
+        self._shell = shell = notebook_shell()
+        self._publisher = shell.display_pub if shell else None
+        self._widgets = widgets or Widgets()
         self._panels: dict[int, tuple[Panel, str, float, int]] = {}
+        self._clears_next = False
+        # Given the front end's messages for the widgets that are opened from now on.
+        self.to_workers: Receiver = lambda message: None
+
+    @property
+    def request_id(self) -> str:
+        return str(self._shell.get_parent().get("msg_id", "")) if self._shell else ""
+
+    @property
+    def figure_options(self) -> dict[str, Any]:
+        return dict(self._shell.config.get("InlineBackend", {})) if self._shell else {}
 
     def write(self, stream: str, text: str) -> None:
+        self._before_output()
         getattr(sys, stream).write(text)
 
     def notice(self, text: str) -> None:
         print(text, file=sys.stderr, flush=True)
 
-    def display(self, bundle: dict[str, Any]) -> None:
+    def publish(self, message: JupyterMessage) -> None:
+        """Displays go through the shell's publisher, so that %%capture sees them."""
+        kind, content = message.kind, message.content
         if self._publisher is None:
-            print(bundle["text/plain"])
+            print(content["data"]["text/plain"])
+        elif kind in ("display_data", "update_display_data"):
+            if kind == "display_data":
+                self._before_output()
+            self._publisher.publish(**content, update=kind == "update_display_data")
+        elif kind == "clear_output":
+            self._publisher.clear_output(content["wait"])
+            self._clears_next |= not self._widgets.capturing
+            if not content["wait"]:
+                self._before_output()
         else:
-            self._publisher.publish(bundle)
+            # An `Output` widget takes what comes between two of its messages.
+            sys.stdout.flush()
+            sys.stderr.flush()
+            if kind.startswith("comm_"):
+                self._widgets.publish(message, self.to_workers)
+            else:
+                kernel = self._shell.kernel
+                kernel.session.send(kernel.iopub_socket, kind, content, self._shell.get_parent())
+
+    def _before_output(self) -> None:
+        """A panel that is cleared away, as by a callback that plots, must be displayed anew."""
+        if self._clears_next:
+            self._clears_next = False
+            self._panels.clear()
 
     def draw(self, panel: Panel) -> None:
         """One live output in a notebook; elsewhere, a line for each finished epoch."""

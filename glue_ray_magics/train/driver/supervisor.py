@@ -15,6 +15,7 @@ from glue_ray_magics.train.driver import fits, session_files
 from glue_ray_magics.train.driver.fits import Fit
 from glue_ray_magics.train.driver.group import Group
 from glue_ray_magics.train.driver.membership import Membership, Restarts
+from glue_ray_magics.train.driver.prompts import Answers
 from glue_ray_magics.train.driver.resume_points import ResumePoints
 from glue_ray_magics.train.driver.screen import RankOutput, Screen
 from glue_ray_magics.train.driver.stalls import StallWatch
@@ -54,6 +55,7 @@ class Supervisor:
         self._output = {stream: RankOutput(screen, stream, size) for stream in ("stdout", "stderr")}
         self._polls: dict[Any, int] = {}
         self._answers: dict[int, dict[int, Any]] = {}
+        self._input = Answers()
         self._is_stopping = False
         self.finished: dict[int, m.Finished] = {}  # of the members
         self.fits = earlier_fits
@@ -100,10 +102,14 @@ class Supervisor:
         """After anything that may have changed who is which rank."""
         self.membership.check_finished(set(self.finished))
         if self._ranks != self.membership.ranks and self.membership.fatal is None:
-            self._ranks, now = self.membership.ranks, time.monotonic()
-            self._watch = StallWatch(len(self._ranks), self._stall_seconds, now)
-            for slot in self.finished.keys() & set(self._ranks):
-                self._watch.finish(self._ranks.index(slot), now)
+            self._ranks = self.membership.ranks
+            self._watch_afresh()
+
+    def _watch_afresh(self) -> None:
+        now = time.monotonic()
+        self._watch = StallWatch(len(self._ranks), self._stall_seconds, now)
+        for slot in self.finished.keys() & set(self._ranks):
+            self._watch.finish(self._ranks.index(slot), now)
 
     def stop(self) -> bool:
         """Stop every rank. Returns whether the group can be used again."""
@@ -186,7 +192,22 @@ class Supervisor:
         if first.is_ours and hasattr(errors, first.kind):
             return getattr(errors, first.kind)(first.message)  # type: ignore[no-any-return]
         message = f"{first.kind} on {errors.name_ranks(ranks)}: {first.message}"
-        return errors.WorkerError(message.rstrip(": "), ranks, first.kind, first.trace)
+        return errors.WorkerError(
+            message.rstrip(": "),
+            ranks,
+            first.kind,
+            first.trace,
+            first.own_lines,
+            first.is_shortened,
+        )
+
+    def stopped_at(self) -> str:
+        """After `stop`: the user's lines that rank 0 was in, as far as they are known."""
+        failure = self._failures(echoes=True).get(0)
+        if failure is not None:
+            return failure.own_lines
+        line = "" if self._ranks[0] in self.finished else self._watch.statuses[0].line
+        return line and f"Rank 0 was at {line}"
 
     def _pump_for(self, seconds: float, enough: Callable[[], bool]) -> None:
         deadline = time.monotonic() + seconds
@@ -216,7 +237,7 @@ class Supervisor:
         for output in self._output.values():
             output.release()
         if (fit := self._open_fit) is not None:
-            fit.panel.current = self._watch.statuses[0].progress or fit.panel.current
+            fit.panel.advance(self._watch.statuses[0].progress)
             fit.panel.workers = self._worker_states(None)
             self._screen.draw(fit.panel)
 
@@ -234,6 +255,8 @@ class Supervisor:
             return session_files.read_files(event)
         elif isinstance(event, m.NameWanted):
             return self._pack_name(event.name)
+        elif isinstance(event, m.InputWanted):
+            return self._read_input(event)
         elif isinstance(event, m.ResumePoint):
             self._points.keep(event)
         elif isinstance(event, m.LoopKept):
@@ -248,11 +271,18 @@ class Supervisor:
             self._show(members.index(slot), event)
         return None
 
+    def _read_input(self, wanted: m.InputWanted) -> str | Exception | None:
+        answer = self._input.earlier(wanted)
+        if answer is None and wanted.may_prompt and not (self._is_stopping or self._has_fault()):
+            answer = self._input.ask(wanted)
+            self._watch_afresh()  # The user's time is no rank's stall.
+        return answer
+
     def _show(self, rank: int, event: m.Event) -> None:
         if isinstance(event, m.Text):
             self._output[event.stream].add(rank, event.text)
-        elif isinstance(event, m.Display):
-            self._screen.display(event.bundle)
+        elif isinstance(event, m.JupyterMessage):
+            self._screen.publish(event)
         elif isinstance(event, m.Notice):
             self._screen.notice(event.text)
         elif isinstance(event, m.Resumed):

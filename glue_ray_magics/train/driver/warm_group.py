@@ -67,6 +67,12 @@ class WarmGroup:
                 if self.group is not None and self.group.is_connected:
                     self.group.request.withdraw()
 
+    @contextlib.contextmanager
+    def still_has(self, group: Group) -> Iterator[bool]:
+        """Around work that only this group can do. Gives whether it is there, and whole."""
+        with self._busy:
+            yield self.group is group and not group.has_changed and group.find_death() is None
+
     def _reason_to_restart(self, asked: Shape, group: Group) -> str | None:
         if group.has_changed and group.is_connected:
             return "The group changed during the last cell, so the workers restart."

@@ -21,8 +21,6 @@ from typing import Any, Callable
 
 import ray
 
-import glue_ray_magics
-from glue_ray_magics.link.errors import GlueRayError
 from glue_ray_magics.train.core.framework import Framework
 from glue_ray_magics.train.core.links import Links
 from glue_ray_magics.train.core.messages import (
@@ -40,27 +38,35 @@ from glue_ray_magics.train.core.messages import (
 from glue_ray_magics.train.core.places import Place
 from glue_ray_magics.train.core.rank import WAKE_SECONDS, Rank
 from glue_ray_magics.train.data.shards import shard
-from glue_ray_magics.train.errors import TrainingError
-from glue_ray_magics.train.worker import allocator, capture, failures, invitation, totals
+from glue_ray_magics.train.worker import (
+    allocator,
+    capture,
+    failures,
+    invitation,
+    totals,
+    tracebacks,
+)
 from glue_ray_magics.train.worker.files import SessionFiles
 from glue_ray_magics.train.worker.host import Host
 from glue_ray_magics.train.worker.members import Members
+from glue_ray_magics.train.worker.prompts import Prompts
+from glue_ray_magics.train.worker.shell import Shell, start_shell
 from glue_ray_magics.train.worker.workspace import Workspace
 
 POLL_SECONDS = 0.25
-# Frames that a user need not see: ours, and the wrapper that Ray puts around an actor's methods.
-_HIDDEN = (glue_ray_magics.__path__[0], os.path.join(*ray.__path__, "util"))
 
 
 class Worker:
     """One rank's process. The session calls what `Call` names, and other ranks call `deliver`."""
 
-    def __init__(self, environment: dict[str, str], cpus: int | None, place: Place) -> None:
+    def __init__(
+        self, environment: dict[str, str], cpus: int | None, place: Place, has_notebook: bool
+    ) -> None:
         self._place = place
+        self._has_notebook = has_notebook
         node_threads = int(os.environ.get("GLUE_RAY_NODE_THREADS") or place.node.cpus)
         threads = str(cpus or max(1, node_threads // place.neighbours))
         os.environ.update(environment, OMP_NUM_THREADS=threads)
-        os.environ["MPLBACKEND"] = f"module://{__package__}.plot_backend"
         allocator.keep_freed_memory()
         self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = queue.SimpleQueue()
         self._load = time.monotonic(), time.process_time(), False
@@ -80,6 +86,9 @@ class Worker:
         self._rank = Rank(index, [worker.deliver.remote for worker in workers])
         self._workspace = Workspace(frameworks, self._rank)
         self._files = SessionFiles(self._rank)
+        self._prompts = Prompts()
+        starting = functools.partial(start_shell, self._workspace.namespace, self._has_notebook)
+        self._shell: Shell = self._submit(starting).result()
         for framework in frameworks:
             framework.prepare_process(threads=int(os.environ["OMP_NUM_THREADS"]))
         self._links = Links(self._rank, self._place.node.host)
@@ -103,12 +112,14 @@ class Worker:
         return self._rank.outbox.poll(answers, POLL_SECONDS), self._status()
 
     def collect(self) -> Returns:
-        returns: Returns = self._submit(self._workspace.collect).result()
+        returns: Returns = self._submit(
+            lambda: self._workspace.collect(self._shell.format)
+        ).result()
         return returns
 
     def salvage(self) -> Returns:
         """As `collect`, from a cell that does not stop. The worker is ended afterwards."""
-        return self._workspace.values()
+        return self._workspace.values(self._shell.format)
 
     def hold(self) -> int:
         return self._rank.gate.hold()
@@ -166,7 +177,7 @@ class Worker:
         try:
             try:
                 self._interruptible = True
-                with capture.captured(self._rank):
+                with capture.captured(self._rank), self._shell.running(cell):
                     self._execute(cell)
                 # A finished rank's messages must have arrived, or the wait for them would
                 # look hopeless.
@@ -190,22 +201,21 @@ class Worker:
         rank, workspace = self._rank, self._workspace
         workspace.state.settle()  # first, since a library reads its variables as it is imported
         workspace.namespace.update(
-            rank=rank.index,
-            world_size=rank.size,
-            shard=self._shard,
-            display=capture.display,
-            get_ipython=_no_ipython,
+            self._shell.names(), rank=rank.index, world_size=rank.size, shard=self._shard
         )
+        self._prompts.start_cell()
         with rank.doing("receiving variables"), self._members.receiving(cell):
             workspace.receive(cell)
         workspace.state.start_cell()
         with self._members.running(cell):
-            if cell.guest_of is None:
+            if cell.guest_of is not None:
+                rank.calls, model = cell.guest_of, invitation.model_of(self._host)
+                for member in self._members:
+                    member.visit(model)
+            elif cell.to_widget is not None:
+                self._shell.pass_to_widget(cell.to_widget)
+            else:
                 workspace.execute()
-                return
-            rank.calls, model = cell.guest_of, invitation.model_of(self._host)
-            for member in self._members:
-                member.visit(model)
 
     def _is_busy(self) -> bool:
         """Whether the process was computing lately, which tells a long step from a wait in it."""
@@ -233,13 +243,6 @@ class Worker:
         return Status(rank.gate.begun + rank.received, rank.activity, blocked, line, rank.progress)
 
 
-def _no_ipython() -> None:
-    raise TrainingError(
-        "Magics and ! commands do not run on the workers. Move them to an ordinary cell, or use "
-        "subprocess.run() here."
-    )
-
-
 def _stack(frame: Any) -> list[tuple[str, int]]:
     return [(f.f_code.co_filename, line) for f, line in traceback.walk_stack(frame)][::-1]
 
@@ -247,20 +250,13 @@ def _stack(frame: Any) -> list[tuple[str, int]]:
 def _user_line(stack: list[tuple[str, int]]) -> str:
     """The innermost line that comes from a cell, such as "line 3: time.sleep(60)"."""
     for filename, number in reversed(stack):
-        entry = linecache.cache.get(filename, ())
-        if len(entry) == 4 and entry[1] is None and number:
+        if number and tracebacks.is_a_cell(filename):
             return f"line {number}: {linecache.getline(filename, number).strip()}"
     return ""
 
 
 def _describe(error: BaseException, members: Members) -> Failure:
-    summary = traceback.TracebackException.from_exception(error)
-    summary.stack[:] = [frame for frame in summary.stack if not frame.filename.startswith(_HIDDEN)]
-    # The summary's text, since `str(error)` runs the user's code and may raise in turn.
-    kind, message = type(error).__name__, str(summary).strip()
-    message = "\n".join([message, *filter(None, (member.hint(error) for member in members))])
+    hints = list(filter(None, (member.hint(error) for member in members)))
     is_echo = isinstance(error, KeyboardInterrupt) or failures.is_echo(error)
     is_echo = is_echo or any(member.is_echo(error) for member in members)
-    return Failure(
-        kind, message, "".join(summary.format()), is_echo, isinstance(error, GlueRayError)
-    )
+    return tracebacks.describe(error, hints, is_echo)

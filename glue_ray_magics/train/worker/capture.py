@@ -1,25 +1,19 @@
-"""A worker's prints, displays and plots, on their way to the session."""
+"""A worker's prints and displays, on their way to the session."""
 
 from __future__ import annotations
 
-import base64
 import contextlib
 import io
 import os
 import sys
 from collections.abc import Iterator
-from typing import Any, TextIO
+from typing import TextIO
 
-from glue_ray_magics.train.core.messages import Display, Text
+from glue_ray_magics.train.core.messages import JupyterMessage, Text
 from glue_ray_magics.train.core.rank import Rank
 
-_REPRESENTATIONS = {
-    "text/html": "_repr_html_",
-    "text/markdown": "_repr_markdown_",
-    "image/svg+xml": "_repr_svg_",
-    "image/png": "_repr_png_",
-}
 _rank: Rank | None = None
+_pid = os.getpid()
 
 
 class _Stream(io.TextIOBase):
@@ -30,14 +24,13 @@ class _Stream(io.TextIOBase):
     def __init__(self, name: str, original: TextIO) -> None:
         self._name = name
         self._original = original
-        self._pid = os.getpid()
 
     def write(self, text: str) -> int:
         if not isinstance(text, str):
             raise TypeError(f"write() argument must be str, not {type(text).__name__}")
-        if _rank is None or os.getpid() != self._pid:  # nobody polls a forked child
+        if (rank := current_rank()) is None:
             return self._original.write(text)
-        _rank.outbox.send(Text(self._name, text))
+        rank.outbox.send(Text(self._name, text))
         return len(text)
 
     def writable(self) -> bool:
@@ -61,30 +54,16 @@ def captured(rank: Rank) -> Iterator[None]:
     _rank = rank
     try:
         yield
-        show()
     finally:
         _rank = None
 
 
-def display(*values: Any) -> None:
-    for value in values:
-        bundle: dict[str, Any] = {"text/plain": repr(value)}
-        for kind, method in _REPRESENTATIONS.items():
-            content = getattr(value, method)() if hasattr(type(value), method) else None
-            if isinstance(content, (str, bytes)):
-                bundle[kind] = content
-        if hasattr(type(value), "savefig"):
-            image = io.BytesIO()
-            value.savefig(image, format="png", bbox_inches="tight")
-            bundle["image/png"] = image.getvalue()
-        if isinstance(bundle.get("image/png"), bytes):
-            bundle["image/png"] = base64.b64encode(bundle["image/png"]).decode()
-        if _rank is not None and _rank.is_chief:
-            _rank.outbox.send(Display(bundle))
+def current_rank() -> Rank | None:
+    """None between cells, and in a forked child: nobody polls for what those send."""
+    return _rank if os.getpid() == _pid else None
 
 
-def show(*_: Any, **__: Any) -> None:
-    pyplot = sys.modules.get("matplotlib.pyplot")
-    if pyplot is not None:
-        display(*map(pyplot.figure, pyplot.get_fignums()))
-        pyplot.close("all")
+def publish(message: JupyterMessage) -> None:
+    """Every rank displays the same things, so only rank 0's are shown."""
+    if (rank := current_rank()) is not None and rank.is_chief:
+        rank.outbox.send(message)

@@ -10,13 +10,13 @@ import os
 import threading
 import types
 from collections.abc import Iterator, MutableMapping, Sequence
-from typing import Any
+from typing import Any, Callable
 
 from glue_ray_magics.common import surroundings
 from glue_ray_magics.common.cloud_pickle import UnpicklableError
 from glue_ray_magics.train.core import garbage, large_arrays
 from glue_ray_magics.train.core.framework import Framework
-from glue_ray_magics.train.core.messages import RESULT, Cell, NameWanted, Returns, Snapshot
+from glue_ray_magics.train.core.messages import RESULT, Cell, NameWanted, Returns, Shown, Snapshot
 from glue_ray_magics.train.core.packing import Fingerprint, Packed, Packer, remember_source
 from glue_ray_magics.train.core.rank import Rank
 from glue_ray_magics.train.errors import TravelError
@@ -157,13 +157,14 @@ class Workspace:
     def is_new(self, value: Any) -> bool:
         return any(self.namespace[name] is value for name in self.assigned())
 
-    def collect(self) -> Returns:
+    def collect(self, show: Callable[[object], Shown]) -> Returns:
         """What the cell assigned or changed. Some settings can be read only in its thread."""
-        returns = self.values()  # first, since packing a value may add to the settings
+        returns = self.values(show)  # first, since packing a value may add to the settings
         returns.state, returns.directory = self.state.changed(), surroundings.here().moved_to()
         return returns
 
-    def values(self) -> Returns:
+    def values(self, show: Callable[[object], Shown]) -> Returns:
+        """`show` is for a last value that cannot travel."""
         cell, assigned, returns = self._cell, self.assigned(), Returns()
         for key, registration in self.packer.registrations().items():
             if key not in self._registered and cell.bring_back is None:
@@ -192,7 +193,7 @@ class Workspace:
             try:
                 returns.payloads[RESULT] = self.packer.pack(self._result, read)
             except Exception:
-                returns.result_text = repr(self._result)
+                returns.shown = show(self._result)
         # A value that shares variables with these has changed too, unseen.
         self._fingerprints = {
             name: mark

@@ -18,8 +18,10 @@ pytestmark = pytest.mark.no_ray
 
 
 def panel_with(values, name="loss", epochs=10):
-    finished = [Progress(n, 20, 2000, 4.0, {name: value}) for n, value in enumerate(values)]
-    return Panel(FitStarted("net", 0, epochs, 20, True), finished, workers=["training", "waiting"])
+    panel = Panel(FitStarted("net", 0, epochs, 20, True), workers=["training", "waiting"])
+    for n, value in enumerate(values):
+        panel.end_epoch(Progress(n, 20, 2000, 4.0, {name: value}), now=4.0 * n)
+    return panel
 
 
 def charts(panel):
@@ -28,14 +30,26 @@ def charts(panel):
 
 def test_the_panel_in_the_middle_of_an_epoch():
     panel = panel_with([3.0, 1.0])
-    panel.current = Progress(2, 10, 1000, 5.0, {"loss": 0.5})
+    panel.advance(Progress(2, 10, 1000, 5.0, {"loss": 0.5}))
     assert panel.text().splitlines() == [
-        "Epoch 3/10 - step 10/20 - 200 samples/s - 1 min 15 s left - loss: 0.5",
+        "Epoch 3/10 - step 10/20 - 200 samples/s - 45 s left - loss: 0.5",
         "loss by epoch: █▁",
         "rank 0: training",
         "rank 1: waiting",
     ]
     assert "width:25.0%" in panel.html()
+
+
+def test_the_time_left_leaves_out_tracing_and_counts_the_time_between_epochs():
+    panel = panel_with([])
+    panel.advance(Progress(0, 1, 100, 24.0, {}))
+    assert " left" not in panel.line()
+    panel.advance(Progress(0, 11, 1100, 25.0, {}))
+    assert " 19 s left" in panel.line()
+    panel.end_epoch(Progress(0, 20, 2000, 25.9, {}), now=100.0)
+    assert " 18 s left" in panel.line()
+    panel.end_epoch(Progress(1, 20, 2000, 2.0, {}), now=105.0)
+    assert " 40 s left" in panel.line()
 
 
 @pytest.mark.parametrize("values", [[], [1.0], [2.0, 2.0], [math.nan], [1.0, math.inf, 0.0]])

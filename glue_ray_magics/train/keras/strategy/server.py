@@ -20,6 +20,14 @@ def communication_for(gpus: float) -> Any:
     return kinds.NCCL if gpus >= 1 else kinds.RING
 
 
+def _go_past_proxies(addresses: list[str]) -> None:
+    """gRPC would try to reach the other ranks through `http_proxy` or `https_proxy`, for ever."""
+    hosts = [address.rpartition(":")[0].strip("[]") for address in addresses]
+    # It reads `no_proxy` only where its own variable is not set.
+    excepted = os.environ.get("no_grpc_proxy", os.environ.get("no_proxy"))  # noqa: SIM112
+    os.environ["no_grpc_proxy"] = ",".join(filter(None, [excepted, *hosts]))  # noqa: SIM112
+
+
 class Server:
     """The member starts it for the first cell that needs it. It lasts as long as the worker."""
 
@@ -47,6 +55,7 @@ class Server:
         self.uses_nccl = share >= 1
         port = ports.free_port(host)
         cluster = {"worker": rank.exchange("starting a strategy", ports.address(host, port))}
+        _go_past_proxies(cluster["worker"])
         task = {"type": "worker", "index": rank.index}
         os.environ["TF_CONFIG"] = json.dumps({"cluster": cluster, "task": task})
         options = tf.distribute.experimental.CommunicationOptions(
