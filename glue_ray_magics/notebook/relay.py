@@ -51,8 +51,9 @@ class Relay:
         code = content.get("code", "")
         if header["msg_type"] == "execute_request" and _CELL_MAGIC.match(code):
             # It takes the rest of the cell, and IPython wants nothing above it, not even comments.
-            whole = request["content"]["code"]
-            metadata[Mark.LINES_ABOVE.value] = whole.count("\n") - code.count("\n")
+            whole = request["content"]["code"].replace("\r\n", "\n")
+            if whole.endswith(code):  # and so is not a cell of a notebook that this one runs
+                metadata[Mark.LINES_ABOVE.value] = whole.count("\n") - code.count("\n")
         return Message("shell", header, {}, pack(content), metadata, buffers)
 
     def muted_cell(self, source: str) -> Message:
@@ -64,6 +65,9 @@ class Relay:
 
     @contextlib.contextmanager
     def replaying(self) -> Iterator[None]:
+        # The cells that asked for all this have ended here, and a page shows no more under them.
+        self._sender = uuid.uuid4().hex
+        self._adopted_displays.clear()
         self._replay = Replay(self._publish)
         try:
             yield

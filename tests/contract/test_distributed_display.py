@@ -77,36 +77,7 @@ def test_displays_give_the_same_messages_in_a_stock_an_ordinary_and_a_distribute
             assert messages_of(group, f"%%distributed\n{SETUP}{case}") == expected, name
 
 
-def send(notebook, comm_id, data):
-    message = notebook.client.session.msg("comm_msg", {"comm_id": comm_id, "data": data})
-    notebook.client.shell_channel.send(message)
-    result = notebook.track(message["header"]["msg_id"])
-    notebook.wait_for(lambda: result.idle, result=result)
-    return result
-
-
-def test_what_the_user_does_to_a_widget_reaches_every_rank_and_the_session(group):
-    made = group.run(
-        "%%distributed\nimport ipywidgets\nif rank == 0:\n    ipywidgets.Label('one more')\n"
-        "slider, moves = ipywidgets.IntSlider(), []\n"
-        "def note(change):\n    moves.append(change.new * factor)\n    print('moved')\n"
-        "slider.observe(note, 'value')\nslider"
-    )
-    assert "`slider` stays on the workers" in made.stderr
-    slider = made.of_type("execute_result")[0]["data"][VIEW]["model_id"]
-    group.run("factor = int('10')")
-    moved = send(group, slider, {"method": "update", "state": {"value": 7}, "buffer_paths": []})
-    assert moved.text == "moved\n"
-    assert group.evaluate("moves") == [70]
-    assert group.run("%%distributed\nshard.gather(slider.value)").value == "[7, 7]"
-
-    group.run("%%distributed --stop")
-    [answer] = send(group, slider, {"method": "request_state"}).of_type("comm_msg")
-    assert answer["data"]["state"]["value"] == 7
-    late = send(group, slider, {"method": "update", "state": {"value": 8}, "buffer_paths": []})
-    assert "Run its cell again" in late.stderr
-
-
+@pytest.mark.full
 def test_the_user_is_asked_once_and_is_no_stall(group):
     group.run("%env GLUE_RAY_STALL_TIMEOUT=2")
     cell = group.start(
@@ -144,6 +115,7 @@ def test_errors_have_the_editors_line_and_none_of_our_frames(group, above):
         assert ".py" not in shown
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("keras", ["from tensorflow import keras", "import keras"])
 def test_a_shape_error_is_the_users_line_and_the_cause_and_tb_has_the_rest(group, keras):
     shown = group.fail(
@@ -176,6 +148,7 @@ def test_only_magics_about_display_run_on_the_workers(group):
     assert "image/png" in group.run(plot).displays[0]
 
 
+@pytest.mark.full
 def test_a_panel_that_a_callback_clears_away_comes_back(group):
     result = group.run(
         f"%%distributed\n{SETUP}import numpy as np\nfrom tensorflow import keras\n"
@@ -188,3 +161,33 @@ def test_a_panel_that_a_callback_clears_away_comes_back(group):
     assert kinds.count("clear_output") == 2
     assert "display_data" in kinds[-kinds[::-1].index("clear_output") :]
     assert " - done" in result.displays[-1]["text/plain"]
+
+
+def send(notebook, comm_id, data):
+    message = notebook.client.session.msg("comm_msg", {"comm_id": comm_id, "data": data})
+    notebook.client.shell_channel.send(message)
+    result = notebook.track(message["header"]["msg_id"])
+    notebook.wait_for(lambda: result.idle, result=result)
+    return result
+
+
+def test_what_the_user_does_to_a_widget_reaches_every_rank_and_the_session(group):
+    made = group.run(
+        "%%distributed\nimport ipywidgets\nif rank == 0:\n    ipywidgets.Label('one more')\n"
+        "slider, moves = ipywidgets.IntSlider(), []\n"
+        "def note(change):\n    moves.append(change.new * factor)\n    print('moved')\n"
+        "slider.observe(note, 'value')\nslider"
+    )
+    assert "`slider` stays on the workers" in made.stderr
+    slider = made.of_type("execute_result")[0]["data"][VIEW]["model_id"]
+    group.run("factor = int('10')")
+    moved = send(group, slider, {"method": "update", "state": {"value": 7}, "buffer_paths": []})
+    assert moved.text == "moved\n"
+    assert group.evaluate("moves") == [70]
+    assert group.run("%%distributed\nshard.gather(slider.value)").value == "[7, 7]"
+
+    group.run("%%distributed --stop")
+    [answer] = send(group, slider, {"method": "request_state"}).of_type("comm_msg")
+    assert answer["data"]["state"]["value"] == 7
+    late = send(group, slider, {"method": "update", "state": {"value": 8}, "buffer_paths": []})
+    assert "Run its cell again" in late.stderr

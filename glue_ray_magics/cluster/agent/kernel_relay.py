@@ -36,7 +36,6 @@ _log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.25
 _STUCK_SECONDS = 4.0
-_CONNECT_SECONDS = 300.0
 
 
 class KernelRelay:
@@ -113,7 +112,7 @@ class KernelRelay:
         self._unheard_since: float | None = None
 
     def _give_orders(self) -> None:
-        self._connect_by = time.monotonic() + _CONNECT_SECONDS
+        self._connect_by = time.monotonic() + 60 * self._spec.start_timeout
         self._kernel.begin(KernelOrders(self._spec, self._plan.variables))
 
     def _run(self) -> None:
@@ -208,7 +207,8 @@ class KernelRelay:
             # Whatever is published before our subscription arrives is lost, so ask until we hear.
             self._kernel.send(Message.create("shell", "kernel_info_request", {}, {}))
         elif self._connect_by and time.monotonic() > self._connect_by:
-            self._lose(f"its kernel could not connect to Ray in {_CONNECT_SECONDS:.0f} seconds")
+            limit = f"its %start_timeout of {self._spec.start_timeout:g} minutes"
+            self._lose(f"its kernel could not connect to Ray within {limit}")
 
     def _on_interrupt(self) -> None:
         if not self._requests.running_code() or not self._serving:

@@ -37,6 +37,13 @@ def keep_no_copy_of_prints(shell: InteractiveShell) -> None:
         vars(shell)["_tee"] = lambda channel: contextlib.nullcontext()
 
 
+def echo_no_code(kernel: Kernel) -> None:
+    """The notebook kernel shows a cell's code, and the agent needs only to hear that it began."""
+    IPYKERNEL.require(kernel, "_publish_execute_input")
+    publish: Callable[..., None] = kernel._publish_execute_input
+    vars(kernel)["_publish_execute_input"] = lambda code, *rest: publish("", *rest)
+
+
 def idle_publisher(kernel: Kernel) -> Callable[[Json], None]:
     """A function that says that the kernel is done with a request of the shell channel."""
     IPYKERNEL.require(kernel, "_publish_status")

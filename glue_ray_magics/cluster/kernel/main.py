@@ -16,6 +16,7 @@ from glue_ray_magics import legacy
 from glue_ray_magics.cluster import chatter
 from glue_ray_magics.cluster.kernel import (
     distributed_magic,
+    install_on_import,
     ipython_private,
     keras_notice,
     magics,
@@ -101,7 +102,13 @@ def _equip(kernel: SessionKernel, spec: SessionSpec, folder: Path) -> None:
     legacy.announce_with(lambda text: print(text, file=sys.stderr))
     magics.register(shell, kernel.worker_output, spec.notebook_magics)
     distributed_magic.register(shell, spec.number_of_workers, spec.min_workers)
+    # A worker on a node that has just joined first waits for the session's packages.
+    os.environ["GLUE_RAY_WORKER_START_SECONDS"] = str(
+        60 * (spec.start_timeout + spec.install_timeout)
+    )
     pip_magic.register(shell)
+    if spec.glue_packages:
+        install_on_import.register(shell)
     forks.end_quietly()
     tqdm_choice.forget()
     if spec.keras_version == 3:

@@ -38,6 +38,7 @@ class SessionKernel(IPythonKernel):
         self.worker_output = WorkerOutput(self._output, log, spec.framework_logs)
         self._waits = WaitWatcher(self._output, self.interrupts.fail_cell)
         self._publish_idle = ipython_private.idle_publisher(self)
+        ipython_private.echo_no_code(self)
         self._pid = os.getpid()
         self._adapt_shell(self.shell)
         for kind in ("comm_open", "comm_msg", "comm_close"):

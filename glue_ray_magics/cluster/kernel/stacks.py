@@ -72,7 +72,8 @@ def _on_every_node() -> list[Any]:
         job = ray.get_runtime_context().get_job_id()
         count = 0
         for worker in psutil.Process(os.getppid()).children():
-            with contextlib.suppress(psutil.Error):
+            # On macOS, psutil lets the last two through.
+            with contextlib.suppress(psutil.Error, OSError, SystemError):
                 title = "".join(worker.cmdline()[:1])
                 if worker.pid == os.getpid() or not title.startswith("ray::"):
                     continue

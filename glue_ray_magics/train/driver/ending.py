@@ -37,7 +37,8 @@ def end_workers(workers: Sequence[tuple[Any, Node, int]]) -> None:
 def _kill(pid: int) -> None:
     import psutil  # Ray brings its own
 
-    with contextlib.suppress(psutil.Error):
+    # On macOS, psutil lets the last two through.
+    with contextlib.suppress(psutil.Error, OSError, SystemError):
         process = psutil.Process(pid)
         # Another process may have the id by now. Ray gives an actor's process its class's name.
         if "".join(process.cmdline()[:1]).partition(".")[0].strip() == "ray::Worker":

@@ -12,6 +12,7 @@ import ray
 from glue_ray_magics.train.core.framework import Framework
 from glue_ray_magics.train.core.messages import Call
 from glue_ray_magics.train.core.places import Place
+from glue_ray_magics.train.driver.durations import seconds_from
 from glue_ray_magics.train.driver.ending import end_workers
 from glue_ray_magics.train.driver.nodes import live_nodes, read_offer
 from glue_ray_magics.train.driver.placement import Offer, Plan, Shape, make_plan
@@ -20,7 +21,8 @@ from glue_ray_magics.train.driver.screen import notebook_shell
 from glue_ray_magics.train.errors import TrainingError, WorkerDiedError
 from glue_ray_magics.train.worker.actor import Worker
 
-_START_SECONDS = 300
+_START_VARIABLE = "GLUE_RAY_WORKER_START_SECONDS"  # A session sets it from its timeouts.
+_START_SECONDS = 1200
 # How often `recruit` reads the cluster's state, and how long it leaves a node where a start failed.
 _LOOK_SECONDS = 1.0
 _SHUN_SECONDS = 10.0
@@ -164,7 +166,8 @@ class Group:
         return [self.call(rank, call, *args) for rank in range(len(self.workers))]
 
     def _await(self, calls: list[Any]) -> list[Any]:
-        pending, deadline = calls, time.monotonic() + _START_SECONDS
+        seconds = seconds_from(_START_VARIABLE, _START_SECONDS)
+        pending, deadline = calls, time.monotonic() + seconds
         while pending:
             done, pending = ray.wait(pending, timeout=0.5)
             for call in done:
@@ -177,8 +180,8 @@ class Group:
                     raise self.death_of(calls.index(call), error) from None
             if pending and time.monotonic() > deadline:
                 raise TrainingError(
-                    f"{self.describe(calls.index(pending[0]))} did not start in "
-                    f"{_START_SECONDS} s. Check that the nodes can reach each other's ports."
+                    f"{self.describe(calls.index(pending[0]))} did not start in {seconds:.0f} s. "
+                    "Check that the nodes can reach each other's ports, or raise %start_timeout."
                 )
         return list(ray.get(calls))
 
