@@ -9,7 +9,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 DROP_SLOW_IMPORT = $(UV) pip uninstall --quiet --python $(BIN)/python rfc3987-syntax
 
 .PHONY: setup setup-full demo lab check fix test-unit test test-full test-installs bench soak lock
-.PHONY: lane-ray lane-no-ray
+.PHONY: setup-kubernetes test-kubernetes lane-ray lane-no-ray
 
 setup: .venv/.installed
 	@$(BIN)/python -m compileall -q glue_ray_magics
@@ -39,6 +39,13 @@ COLAB_KERNEL := ipykernel==6.17.1 ipython==7.34.0 jupyter_client==7.4.9 traitlet
 	$(UV) pip install --quiet --python $(BIN)/python --compile-bytecode \
 		--target .venvs/ipykernel6.17 $(COLAB_KERNEL)
 	touch $@
+
+# A real control plane for the tests, which are skipped without it.
+setup-kubernetes: .venvs/kubernetes/bin/etcd
+
+.venvs/kubernetes/bin/etcd:
+	micromamba create --yes --quiet --prefix $(CURDIR)/.venvs/kubernetes --channel conda-forge \
+		kubernetes-server=1.34.3 etcd=3.4.16
 
 demo: setup
 	$(BIN)/jupyter nbconvert --to notebook --execute example_notebooks/distributed.ipynb \
@@ -79,6 +86,12 @@ lane-ray:
 lane-no-ray:
 	@report=$$($(BIN)/pytest -m "no_ray and $(MARKS)" --durations=10 2>&1); status=$$?; \
 		printf '\n%s\n' "$$report"; exit $$status
+
+# On the kubeconfig's current context. The image needs these, or has them installed.
+PACKAGES ?= tensorflow,tf-keras,ipywidgets,matplotlib,plotly,tqdm
+test-kubernetes: setup
+	TEST_ON_CURRENT_CONTEXT=1 IMAGE="$(IMAGE)" PACKAGES="$(PACKAGES)" \
+		$(BIN)/pytest tests/backends/kubernetes tests/contract -k kubernetes -m "not no_ray"
 
 test-installs: setup
 	$(BIN)/python scripts/check_installs.py --wrapper "$(WRAPPER)"

@@ -13,5 +13,5 @@ print(
     flush=True,
 )
 TRAINING = ("training", "scaling", "input", "recovery", "memory", "pytorch")
-for name in ("cells", "large_cells", "transfers", *TRAINING, "remote", "glue"):
+for name in ("cells", "large_cells", "transfers", *TRAINING, "remote", "kubernetes", "glue"):
     subprocess.run([sys.executable, "-u", "-m", f"benchmarks.{name}"], check=True)

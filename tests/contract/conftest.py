@@ -17,6 +17,10 @@ def _place(name, folder):
         from tests.backends.jobs.cluster import running_cluster
 
         return running_cluster(folder)
+    if name == "kubernetes":
+        from tests.backends.kubernetes.places import running_kubernetes
+
+        return running_kubernetes(folder)
     if name == "glue":
         from tests.backends.glue.standin import running_glue
 
@@ -31,6 +35,7 @@ def _place(name, folder):
         pytest.param("glue", marks=pytest.mark.no_ray),
         "local",
         pytest.param("jobs", marks=pytest.mark.full),
+        pytest.param("kubernetes", marks=pytest.mark.full),
     ],
 )
 def backend(request):
@@ -60,7 +65,9 @@ def _backend_of(item):
 
 
 def _is_named_by(marker, item):
-    return any(_backend_of(item) in each.args for each in item.iter_markers(marker))
+    # Kubernetes is the jobs back end with another provider.
+    name = {"kubernetes": "jobs"}.get(_backend_of(item), _backend_of(item))
+    return any(name in each.args for each in item.iter_markers(marker))
 
 
 def _applies(item):

@@ -4,6 +4,6 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 
 
-def snippets(page):
-    """The Python cells on a page of the manual."""
-    return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+def snippets(page, language="python"):
+    """The code blocks in that language on a page of the manual."""
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)

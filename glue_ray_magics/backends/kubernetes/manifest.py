@@ -28,7 +28,6 @@ TESTED_RAY = "2.61.0"
 _FIRST_RAY_WITH_TOKENS = (2, 52)
 _RAYS_IMAGE = re.compile(r"(?:^|/)ray(?:-ml|-llm)?:(\d+\.\d+\.\d+)")
 _SMALLEST_OBJECT_STORE = 75 * 2**20  # Ray's own limit
-_SESSION_MISSING_SECONDS = 180
 # The agent ends a session at %timeout, and says why. KubeRay's deadline is for one that hangs.
 _DEADLINE_MARGIN_MINUTES = 5
 
@@ -68,7 +67,7 @@ def ray_job_manifest(spec: SessionSpec, settings: Settings) -> Json:
             "preRunningDeadlineSeconds": math.ceil(start * 60),
             "activeDeadlineSeconds": math.ceil(lifetime * 60),
             "rayClusterSpec": cluster,
-            "entrypoint": _watchdog_command(spec.session_id),
+            "entrypoint": _watchdog_command(spec.session_id, start),
         },
     }
     overlay = settings["kubernetes_overlay"]
@@ -150,7 +149,9 @@ def _ray_version(image: str) -> str:
     return named[1] if named else TESTED_RAY
 
 
-def _watchdog_command(session_id: str) -> str:
+def _watchdog_command(session_id: str, start_minutes: float) -> str:
+    # Long enough for a slow notebook to submit its job, and for a dashboard to be busy.
+    patience = round(60 * min(max(start_minutes, 1), 3))
     source = Path(__file__).with_name("watchdog.py").read_text(encoding="utf-8")
-    arguments = shlex.join(["-I", "-c", source, job_id(session_id), str(_SESSION_MISSING_SECONDS)])
+    arguments = shlex.join(["-I", "-c", source, job_id(session_id), str(patience)])
     return f'exec "$(command -v python || command -v python3)" {arguments}'

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from glue_ray_magics.backends.kubernetes import marks
+from glue_ray_magics.backends.kubernetes.watchdog import NO_SESSION
 from glue_ray_magics.common.redact import redact
 from glue_ray_magics.link.dashboard.wire import LoggedEnding
 from glue_ray_magics.link.frames import Json
@@ -105,6 +106,8 @@ class Record:
             return f"KubeRay refused its RayJob: {redact(message).rstrip('.')}"
         if self.phase != "Failed":
             return "its RayJob was deleted"
+        if message.rstrip().endswith(NO_SESSION):
+            return NO_SESSION
         if ending := LoggedEnding.find(message):
             return ending.reason
         last_lines = redact("\n".join(message.strip().splitlines()[-8:])).rstrip(".")

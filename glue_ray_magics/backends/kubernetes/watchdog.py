@@ -1,7 +1,7 @@
-"""A RayJob's entrypoint. KubeRay deletes the cluster when this exits, with no notebook's help.
+"""The entrypoint of a RayJob. KubeRay deletes the cluster when this exits, notebook or not.
 
 The manifest carries this file as text, so it uses only the standard library. Its arguments are the
-id of the session's job, and how many seconds that job may be missing.
+id of the job that runs the session, and how many seconds that job may be missing.
 """
 
 import http.client
@@ -9,6 +9,8 @@ import json
 import os
 import sys
 import time
+
+NO_SESSION = "no session was running on its cluster"
 
 
 def ask(path: str) -> dict[str, str]:
@@ -30,10 +32,10 @@ def watch(job: str, patience: float) -> int:
         if status == "RUNNING":
             deadline = time.monotonic() + patience
         elif time.monotonic() > deadline:
-            print("No session ran on this cluster.")
+            print(NO_SESSION)
             return 1
         time.sleep(3)
-    # Ray keeps a failed job's last lines, and KubeRay copies them to the RayJob.
+    # Ray keeps the last lines of a failed job, and KubeRay copies them to the RayJob.
     print(*ask(job + "/logs").get("logs", "").splitlines()[-8:], sep="\n")
     return int(status == "FAILED")
 
