@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TypedDict
 
 from glue_ray_magics.link.calls import Call, Method, NoArguments
+from glue_ray_magics.link.history_calls import CELL_OUTPUT, CELLS, CellSummary
 
 
 class KeepArguments(TypedDict):
@@ -41,6 +42,7 @@ class Status(TypedDict, total=False):
     nodes_asked: int
     idle_seconds_left: float | None
     seconds_left: float
+    last_cell: CellSummary | None
     details: dict[str, str]  # further rows, by label
     # The session kernel gives the rest. Each list is the amount in use and the total.
     cpu: list[float]
@@ -66,7 +68,9 @@ LAST_MESSAGE = Call[NoArguments, list[str]](Method.LAST_MESSAGE)
 PACKAGE_PART = Call[PackagePartArguments, None](Method.PACKAGE_PART)
 
 # The session kernel answers all others, so a notebook on its machine may ask it directly.
-AGENT_METHODS = frozenset(call.method for call in (ADOPT, KEEP, LOGS, STATUS, STOP, TAGS))
+AGENT_METHODS = frozenset(
+    call.method for call in (ADOPT, CELLS, CELL_OUTPUT, KEEP, LOGS, STATUS, STOP, TAGS)
+)
 
 # The agent asks this of the session kernel, for STATUS.
 USAGE = Call[NoArguments, Status](Method.USAGE)

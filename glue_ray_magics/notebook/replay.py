@@ -9,6 +9,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 
+from glue_ray_magics.link.displays import display_id_of as display_id_of
 from glue_ray_magics.link.messages import Message, pack
 
 _MESSAGES_PER_SECOND = 500
@@ -17,7 +18,7 @@ _JOINED_TEXT_BYTES = 100_000
 
 
 class Replay:
-    """`Relay` passes messages through one of these while `%reconnect` catches up."""
+    """Messages pass through one of these for `%reconnect` and `%session_output`."""
 
     def __init__(
         self, publish: Callable[[Message], None], sleep: Callable[[float], None] = time.sleep
@@ -62,7 +63,3 @@ class Replay:
     def _send(self, message: Message, text_bytes: int) -> None:
         self._publish(message)
         self._sleep(max(1 / _MESSAGES_PER_SECOND, text_bytes / _TEXT_BYTES_PER_SECOND))
-
-
-def display_id_of(message: Message) -> str:
-    return str((message.content().get("transient") or {}).get("display_id", ""))

@@ -1,4 +1,4 @@
-"""`%status` and `%list_sessions`, each as text and as HTML."""
+"""`%status` and the lists of sessions and cells, each as text and as HTML."""
 
 from __future__ import annotations
 
@@ -10,6 +10,8 @@ from urllib.parse import urlsplit
 from glue_ray_magics.link.session_calls import Status
 from glue_ray_magics.link.spec import SessionInfo
 from glue_ray_magics.session.backend import SessionSummary
+from glue_ray_magics.session.durations import duration
+from glue_ray_magics.session.history import ending
 from glue_ray_magics.session.listing import HEADINGS, format_tags, listing_rows, text_table
 
 _CELL = '<{0} style="text-align:left">{1}</{0}>'
@@ -31,16 +33,23 @@ def status_card(info: SessionInfo, status: Status) -> dict[str, str]:
 def sessions_table(place: str, sessions: Sequence[SessionSummary]) -> dict[str, str]:
     if not sessions:
         return {"text/plain": f"There are no sessions on {place}."}
-    rows = listing_rows(sessions)
-    body = ["".join(_CELL.format("th", heading) for heading in HEADINGS)]
+    return table([HEADINGS, *listing_rows(sessions)])
+
+
+def table(lines: Sequence[Sequence[str]]) -> dict[str, str]:
+    """The first line holds the headings."""
+    headings, *rows = lines
+    body = ["".join(_CELL.format("th", heading) for heading in headings)]
     body += ["".join(_CELL.format("td", html.escape(text)) for text in row) for row in rows]
-    return {"text/plain": text_table([HEADINGS, *rows]), "text/html": _html_table(body)}
+    return {"text/plain": text_table(lines), "text/html": _html_table(body)}
 
 
 def _rows(info: SessionInfo, status: Status) -> list[tuple[str, str]]:
     kept = "; it outlives this notebook (%keep_session)" if status.get("kept") else ""
     rows = {"Session": info.session_id, "State": status.get("state", "READY") + kept}
     rows["Place"] = info.place
+    if last_cell := status.get("last_cell"):
+        rows["Last cell"] = ending(last_cell)
     nodes = {"alive": status.get("nodes_alive"), "asked for": status.get("nodes_asked")}
     rows["Nodes"] = ", ".join(f"{n} {word}" for word, n in nodes.items() if n is not None)
     for label, amounts, unit, scale in (
@@ -56,7 +65,7 @@ def _rows(info: SessionInfo, status: Status) -> list[tuple[str, str]]:
     limits = {"Idle stop": status.get("idle_seconds_left"), "Timeout": status.get("seconds_left")}
     for label, seconds in limits.items():
         if seconds is not None:
-            rows[label] = f"in {_duration(seconds)}"
+            rows[label] = f"in {duration(seconds)}"
     rows["Tags"] = format_tags(status.get("tags") or info.tags)
     rows.update({label: str(text) for label, text in status.get("details", {}).items()})
     return [(label, text) for label, text in rows.items() if text]
@@ -72,13 +81,6 @@ def _dashboard_advice(url: str, token_file: str | None) -> str:
             f"jupyter-server-proxy open {prefix}proxy/{address.port}/"
         )
     return advice
-
-
-def _duration(seconds: float) -> str:
-    if seconds < 90:
-        return f"{max(seconds, 0):.0f} s"
-    hours, minutes = divmod(round(seconds / 60), 60)
-    return f"{hours} h {minutes} min" if hours else f"{minutes} min"
 
 
 def _html_table(rows: Sequence[str]) -> str:

@@ -5,7 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from glue_ray_magics.common.redact import redact_tags
 from glue_ray_magics.link.calls import Caller
+from glue_ray_magics.link.connection import Connection
 from glue_ray_magics.link.errors import GlueRayError, SessionStartError
 from glue_ray_magics.link.messages import Message
 from glue_ray_magics.link.spec import SessionInfo, SessionSpec
@@ -21,6 +23,10 @@ class SessionSummary:
     tags: dict[str, str] = field(default_factory=dict)
     ended: bool = False
     reason: str = ""  # why it ended
+
+    def __post_init__(self) -> None:
+        # Glue, and the record of an earlier release, hold them in clear.
+        self.tags = redact_tags(self.tags)
 
 
 @dataclass
@@ -91,6 +97,9 @@ class Backend(Protocol):
 
     def attach(self, session_id: str, listener: Listener) -> Channel:
         """Take over a running session, given its whole id."""
+
+    def dial(self, session_id: str) -> Connection:
+        """For calls to a session's agent that leave it with its notebook. May raise LinkBroken."""
 
     def list_sessions(self) -> list[SessionSummary]:
         """Running and recently ended sessions."""

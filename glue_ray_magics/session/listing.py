@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Mapping, Sequence
 
+from glue_ray_magics.common.redact import redact_tags
 from glue_ray_magics.session.backend import SessionSummary
 
 HEADINGS = ("Session", "State", "Created", "Tags")
@@ -25,7 +26,7 @@ def listing_rows(sessions: Sequence[SessionSummary]) -> list[tuple[str, str, str
 
 
 def format_tags(tags: Mapping[str, str]) -> str:
-    return ", ".join(f"{key}={value}" for key, value in tags.items())
+    return ", ".join(f"{key}={value}" for key, value in redact_tags(tags).items())
 
 
 def text_table(rows: Sequence[Sequence[str]]) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import queue
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
@@ -15,6 +15,7 @@ from glue_ray_magics.link.spec import SessionSpec
 from glue_ray_magics.session import states
 from glue_ray_magics.session.backend import Backend, Channel
 from glue_ray_magics.session.states import Event, State
+from glue_ray_magics.session.tensorboard import with_advice
 
 _SHUTDOWN_FOLLOWS_SECONDS = 1.5
 
@@ -49,6 +50,8 @@ class Session:
         self._inboxes: dict[str, queue.SimpleQueue[Message | GlueRayError]] = {}
         # While catching up, we do not yet know which request we will wait for.
         self._missed: dict[str, queue.SimpleQueue[Message | GlueRayError]] | None = None
+        self._earlier: Sequence[Message] = ()
+        self._showing_earlier = threading.Lock()
 
     def start(self, spec: SessionSpec) -> None:
         self._open(lambda: self.backend.start(spec, self))
@@ -68,12 +71,16 @@ class Session:
         finally:
             self._inboxes.pop(message.id, None)
 
-    def follow(self) -> Message | None:
-        """After `attach`, show what was missed and wait for the cell that is running, if any."""
-        self._missed = {}
+    def follow(self, earlier: Sequence[Message] = ()) -> Message | None:
+        """After `attach`, show what was missed and wait for the cell that is running, if any.
+
+        `earlier` is the start of one cell's output, and goes just before the rest of it.
+        """
+        self._missed, self._earlier = {}, earlier
         try:
             with self._front_end.replaying():
                 running = self.channel.catch_up()
+                self._show_earlier()
             if not running:
                 return None
             with self._lock:
@@ -112,8 +119,10 @@ class Session:
         self._front_end.notice(text)
 
     def on_message(self, message: Message) -> None:
+        if (earlier := self._earlier) and message.parent_id == earlier[0].parent_id:
+            self._show_earlier()
         if message.channel == "iopub" and message.type not in ("status", "execute_input"):
-            self._front_end.publish(message)
+            self._publish(message)
         elif message.channel != "iopub" or message.is_idle_status():
             with self._lock:
                 inbox, missed = self._inboxes.get(message.parent_id), self._missed
@@ -126,6 +135,19 @@ class Session:
         self.loss = error
         if self._try(Event.LOSE):
             self._fail_requests(error)
+
+    def _show_earlier(self) -> None:
+        with self._showing_earlier:
+            try:
+                for message in self._earlier:
+                    self._publish(message)
+            finally:
+                self._earlier = ()
+
+    def _publish(self, message: Message) -> None:
+        if self.state is State.READY:  # until then there is no channel
+            message = with_advice(message, self.channel.info)
+        self._front_end.publish(message)
 
     def _open(self, open_channel: Callable[[], Channel]) -> None:
         self.state = states.move(self.state, Event.START)

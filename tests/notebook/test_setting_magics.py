@@ -282,6 +282,14 @@ def test_help_lists_every_magic(notebook):
     assert "%timeout" not in reference.help_bundle("region")["text/plain"]
 
 
+def test_help_for_distributed_lists_its_options_and_names():
+    from glue_ray_magics.cluster.kernel.distributed_magic import USAGE
+
+    for text in reference.help_bundle("distributed").values():
+        for word in (*re.findall(r"--[a-z-]+", USAGE), "rank", "world_size", "shard(", "strategy"):
+            assert word in text
+
+
 def test_the_reference_page_is_current():
     assert reference.PAGE.read_text(encoding="utf-8") == reference.page(), (
         "run: python -m glue_ray_magics.notebook.magics.reference"

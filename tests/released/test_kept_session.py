@@ -60,6 +60,7 @@ def test_todays_notebook_takes_over_a_released_session(released_code, open_noteb
 
     notebook = open_notebook(env={"PYTHONPATH": TODAY})
     notebook.run("%reconnect released")
+    assert "earlier release" in notebook.fail("%session_output").evalue
     assert in_notebook(WHICH_CODE).strip() == str(TODAY)
     assert on_session(WHICH_CODE).strip() == str(released_code)
     assert notebook.evaluate("ray.get(ray.remote(lambda: 6 * 7).remote())") == 42

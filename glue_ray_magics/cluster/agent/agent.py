@@ -14,10 +14,13 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
+from glue_ray_magics.cluster.agent import head_address
 from glue_ray_magics.cluster.agent.attachments import Attachments, in_background
+from glue_ray_magics.cluster.agent.cell_history import CellHistory
 from glue_ray_magics.cluster.agent.lifetime import Lifetime
 from glue_ray_magics.cluster.agent.message_log import MessageLog
 from glue_ray_magics.cluster.agent.site import Ending, Site
+from glue_ray_magics.common.redact import redact_tags
 from glue_ray_magics.common.session_log import SessionLog, SessionLogHandler
 from glue_ray_magics.link import session_calls as calls
 from glue_ray_magics.link.calls import Answer, Handler, KernelCaller
@@ -28,6 +31,7 @@ from glue_ray_magics.link.errors import (
 )
 from glue_ray_magics.link.frame_kinds import Ended, Kind, Progress, Ready, Start, Stopping
 from glue_ray_magics.link.frames import Bytes, Frame, Json
+from glue_ray_magics.link.history_calls import CELL_OUTPUT, CELLS, OutputArguments, OutputPage
 from glue_ray_magics.link.messages import Message
 from glue_ray_magics.link.spec import SessionInfo, SessionSpec
 
@@ -46,7 +50,8 @@ class Agent:
 
     def __init__(self, site: Site) -> None:
         self._site = site
-        self._messages = MessageLog(site.folder)
+        self._history = CellHistory()
+        self._messages = MessageLog(site.folder, on_entry=self._history.on_entry)
         self._session_log = SessionLog(site.log_folder)
         self._attachments = Attachments(self._messages, self)
         self._spec: SessionSpec | None = None
@@ -92,16 +97,21 @@ class Agent:
             self._stop()
         elif frame.kind == Kind.START and not self._spec:
             self._spec = Start.of(frame).spec
+            self._spec.tags = redact_tags(self._spec.tags)  # they are only shown and stored
             self._lifetime = Lifetime(self._spec)
             self._starter = threading.Thread(target=self._start, args=[self._spec], daemon=True)
             self._starter.start()
         elif frame.kind == Kind.MESSAGE and self._relay:
-            self._relay.send(Message.from_frame(frame))
+            message = Message.from_frame(frame)
+            self._history.on_request(message)
+            self._relay.send(message)
         elif frame.kind == Kind.INTERRUPT and self._relay:
             self._relay.interrupt()
 
     def find_handler(self, method: str) -> Handler:
         own = {
+            **CELLS.answered_by(lambda given: self._history.cells()),
+            **CELL_OUTPUT.answered_with_buffers_by(self._cell_output),
             **calls.KEEP.answered_by(self._keep),
             **calls.LOGS.answered_by(lambda given: self._session_log.read()),
             **calls.STATUS.answered_by(lambda given: self._status()),
@@ -134,6 +144,7 @@ class Agent:
         info.versions = {**connected.versions, **info.versions}
         info.nodes = connected.nodes
         info.tags = spec.tags
+        info.head_host, info.head_namespace = head_address.host_name(), head_address.pod_namespace()
         self._info = info
         self._messages.append(Ready(info).to_frame(), essential=True)
         _log.info("Session %s is ready", spec.session_id)
@@ -188,8 +199,16 @@ class Agent:
 
     def _set_tags(self, given: calls.TagsArguments) -> None:
         assert self._spec
-        self._spec.tags.update(given["tags"])
+        self._spec.tags.update(redact_tags(given["tags"]))
         self._site.save_tags(self._spec.tags)
+
+    def _cell_output(
+        self, given: OutputArguments, buffers: Sequence[Bytes]
+    ) -> tuple[OutputPage, Sequence[Bytes]]:
+        through = self._messages.released if given["only_confirmed"] else None
+        return self._history.read(
+            given["cell"], given["after"], through=through, wait=given["wait"]
+        )
 
     def _status(self) -> calls.Status:
         if not (self._spec and self._lifetime and self._relay and self._info):
@@ -202,6 +221,7 @@ class Agent:
             "nodes_asked": self._spec.number_of_workers,
             "idle_seconds_left": None if busy else self._lifetime.idle_seconds_left(),
             "seconds_left": self._lifetime.seconds_left(),
+            "last_cell": self._history.latest(),
         }
         if not busy:
             # A cell in native code could keep the kernel from answering.

@@ -11,6 +11,7 @@ import contextlib
 import io
 import threading
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -51,8 +52,13 @@ class MessageLog:
     """The agent and its relay append; `Attachments` reads, and releases what is confirmed."""
 
     def __init__(
-        self, folder: Path, memory_bytes: int = MEMORY_BYTES, disk_bytes: int = DISK_BYTES
+        self,
+        folder: Path,
+        memory_bytes: int = MEMORY_BYTES,
+        disk_bytes: int = DISK_BYTES,
+        on_entry: Callable[[Frame], None] = lambda frame: None,
     ) -> None:
+        self._on_entry = on_entry  # hears of each entry in order, before any reader can
         self._folder = folder
         self._memory_limit = memory_bytes
         self._disk_limit = disk_bytes
@@ -68,6 +74,7 @@ class MessageLog:
         with self._changed:
             self.last += 1
             frame.body[ENTRY_NUMBER] = self.last
+            self._on_entry(frame)
             if self._recent_bytes > self._memory_limit:
                 self._spill()
             self._recent.append(_Entry(frame, size, essential))

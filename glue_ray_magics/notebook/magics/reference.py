@@ -20,10 +20,18 @@ _ACTIONS: dict[str, list[_Row]] = {
         ("%status", "Show the session's state, nodes and settings."),
         ("%session_id", "Show the session's id."),
         ("%list_sessions", "List the sessions where `%cluster` points."),
-        ("%reconnect [ID]", "Attach to a running session."),
+        (
+            "%reconnect [ID]",
+            "Attach to a running session, by default the only kept one, and show its last cell.",
+        ),
+        (
+            "%session_output [ID] [--cell N]",
+            "Show a recent cell's output again, and follow it live. `--list` numbers the cells.",
+        ),
         ("%stop_session [ID]", "End the session."),
         ("%delete_session [ID]", "The same as `%stop_session`."),
         ("%session_logs [LINES|all]", "Show the end of the session's logs."),
+        ("%kubernetes_manifest", "Show the RayJob that a session on Kubernetes would get."),
         ("%%configure", "Give several settings and custom arguments. With no body, show them."),
         ("%help [NAME]", "List the magics, or describe one."),
     ],
@@ -53,26 +61,45 @@ cell with code:
 %help number_of_workers
 ```"""
 
-_DISTRIBUTED = """\
-## %%distributed
-
-Options apply to their own cell. [Training](training.md) and [Workers](workers.md) have examples.
-
-| Option | Meaning |
-|---|---|
-| `--workers N` | The number of workers. Default: one per GPU, or else one per node, on up to \
-`%number_of_workers` nodes. |
-| `--min-workers N` | Start once this many fit, and grow later. Default: `--workers`, or 1. |
-| `--cpus N` | Threads per worker. Default: the node's, divided among its workers. |
-| `--gpus N` | GPUs per worker, or a share of one such as 0.5. Default: 1 if the cluster has \
-enough, else 0. |
-| `--checkpoint PATH` | Keep snapshots of each fit in this folder or at this `s3://` URL, and \
-resume from them. Quote a path with spaces. |
-| `--max-restarts N` | How many lost workers the cell outlives. Default: 3. |
-| `--no-check` | Do not compare steps with the whole batch's. The result may then differ. |
-| `--no-scope` | Do not share the models that the cell builds: each worker has its own. |
-| `--restart` | Start new workers first. |
-| `--stop` | End the workers after the cell, which may be empty. That frees their GPUs. |"""
+DISTRIBUTED_OPTIONS: list[_Row] = [
+    (
+        "--workers N",
+        "The number of workers. Default: one per GPU, or else one per node, on up to "
+        "`%number_of_workers` nodes.",
+    ),
+    (
+        "--min-workers N",
+        "Start once this many fit, and grow later. Default: `--workers`, or 1.",
+    ),
+    ("--cpus N", "Threads per worker. Default: the node's, divided among its workers."),
+    (
+        "--gpus N",
+        "GPUs per worker, or a share of one such as 0.5. Default: 1 if the cluster has "
+        "enough, else 0.",
+    ),
+    (
+        "--checkpoint PATH",
+        "Keep snapshots of each fit in this folder or at this `s3://` URL, and resume "
+        "from them. Quote a path with spaces.",
+    ),
+    ("--max-restarts N", "How many lost workers the cell outlives. Default: 3."),
+    ("--no-check", "Do not compare steps with the whole batch's. The result may then differ."),
+    ("--no-scope", "Do not share the models that the cell builds: each worker has its own."),
+    ("--restart", "Start new workers first."),
+    ("--stop", "End the workers after the cell, which may be empty. That frees their GPUs."),
+]
+DISTRIBUTED_NAMES: list[_Row] = [
+    ("rank", "This worker's number, from 0."),
+    ("world_size", "How many workers there are."),
+    ("shard(data, ...)", "This worker's part of each batch, for `fit` or a loop of your own."),
+    ("shard.sum(value)", "A value's total over all workers."),
+    ("shard.gather(value)", "A list of every worker's value."),
+    ("strategy", "A `MultiWorkerMirroredStrategy`, for code that needs one."),
+]
+_DISTRIBUTED = {
+    ("Option", "Meaning"): DISTRIBUTED_OPTIONS,
+    ("Name", "Value on each worker"): DISTRIBUTED_NAMES,
+}
 
 _PRECEDENCE = """\
 A setting comes from its magic or `%%configure`, else from `GLUE_RAY_<NAME>` (such as
@@ -138,6 +165,10 @@ def help_bundle(name: str = "") -> dict[str, str]:
         if rows:
             markdown += [f"#### {title}", _usage_table(rows)]
             text.append("\n".join([title, *map(_text_row, rows)]))
+    if name == "distributed":
+        for headings, rows in _DISTRIBUTED.items():
+            markdown.append(_usage_table(rows, headings))
+            text.append("\n".join([f"{headings[0]}s", *map(_text_row, rows)]))
     if not name or name in SETTINGS:
         markdown.append(_PRECEDENCE)
         text.append(_PRECEDENCE.replace("`", ""))
@@ -170,7 +201,10 @@ def page() -> str:
         "looks like one of AWS's.",
         _table(("Setting", "Takes", "Other variables", "Also in `%%configure` as"), sources),
         _TYPING,
-        _DISTRIBUTED,
+        "## %%distributed",
+        "Options apply to their own cell. [Training](training.md) and [Workers](workers.md) have "
+        "examples.",
+        *(_usage_table(rows, headings) for headings, rows in _DISTRIBUTED.items()),
     ]
     return "\n\n".join(blocks) + "\n"
 
@@ -181,7 +215,8 @@ def _sections() -> dict[str, list[_Row]]:
 
     return {
         **_ACTIONS,
-        "Settings": rows(Scope.EVERYWHERE, Scope.NOT_ON_GLUE),
+        "Settings": rows(Scope.EVERYWHERE, Scope.NOT_ON_GLUE, Scope.GLUE_AND_KUBERNETES),
+        "Settings for Kubernetes": rows(Scope.KUBERNETES_ONLY),
         "Settings for AWS access": rows(Scope.AWS_ACCESS),
         "Settings that only Glue uses": rows(Scope.GLUE_ONLY),
     }
@@ -212,8 +247,8 @@ def _text_row(row: _Row) -> str:
     )
 
 
-def _usage_table(rows: list[_Row]) -> str:
-    return _table(("Magic", "What it does"), ((f"`{usage}`", text) for usage, text in rows))
+def _usage_table(rows: list[_Row], headings: _Row = ("Magic", "What it does")) -> str:
+    return _table(headings, ((f"`{usage}`", text) for usage, text in rows))
 
 
 def _code_list(names: Sequence[str]) -> str:

@@ -46,7 +46,7 @@ def test_a_kept_session_outlives_notebooks_until_it_is_stopped(open_notebook, tr
     assert not back.idle
     (tmp_path / "second").touch()
     assert second.finish(back).ename == "KeyError"
-    assert back.stdout.splitlines()[1:] == ["missed"]
+    assert back.stdout.splitlines()[1:] == ["seen", "missed"]
     assert "image/png" in back.displays[0]
     assert len(back.of_type("error")) == 1
 
@@ -90,8 +90,8 @@ def test_a_kept_cell_outlasts_a_shutdown_and_asks_its_question_again(open_notebo
     second = open_notebook()
     back = second.start("%reconnect kept", allow_stdin=True)
     assert second.client.get_stdin_msg(timeout=60)["content"]["prompt"] == "More? "
-    second.wait_for(lambda: back.of_type("display_data"), result=back)
-    assert back.displays == [{"text/plain": "'late'"}]
+    second.wait_for(lambda: back.displays == [{"text/plain": "'late'"}], result=back)
+    assert len(back.of_type("display_data")) == 1
     time.sleep(0.5)
     os.kill(second.pid, signal.SIGKILL)
 
