@@ -14,6 +14,7 @@ from traitlets.config import Configurable
 from glue_ray_magics.common.versions import version_of
 from glue_ray_magics.link.errors import NotSupportedError, SettingError
 from glue_ray_magics.notebook.cells.cell_reader import MagicCall, Part, Where
+from glue_ray_magics.notebook.cells.completion import Completion
 from glue_ray_magics.notebook.cells.router import Router
 from glue_ray_magics.notebook.cells.shell_requests import ShellRequests
 from glue_ray_magics.notebook.controller import Controller
@@ -54,6 +55,7 @@ class GlueRay(Configurable):
         self._router = Router(hooks, controller, relay, self._departure, line, cell)
         hooks.wrap_method("do_execute", self._router.do_execute)
         ShellRequests(hooks, controller, relay, {*line, *cell})
+        Completion(hooks, controller, relay)
 
         self._replaced: list[tuple[str, str, Any]] = []
         magics: dict[str, Callable[..., None]] = {
@@ -97,7 +99,7 @@ class GlueRay(Configurable):
         if not all(map(_is_local, below)):
             raise SettingError(
                 "The code below %glue_ray would run in the notebook kernel, because this cell "
-                "also loads the extension. Move that code to the next cell."
+                "also loads the extension. Move that code to the next cell, or load it in one above."
             )
 
     def _local(self, line: str, cell: str) -> None:

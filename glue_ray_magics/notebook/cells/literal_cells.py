@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import builtins
+import contextlib
 import re
 import warnings
 from typing import Any
@@ -47,10 +48,11 @@ class LocalCopies:
             del self._waiting[0]
 
     def _run_quietly(self, source: str) -> None:
-        with capture_output():
+        # The session reports any error.
+        with capture_output(), contextlib.suppress(Exception):
             try:
                 self._shell.ex(source)
-            except Exception:  # it needs IPython's reading, which is several times slower
+            except SyntaxError:  # it needs IPython's reading, which is several times slower
                 self._shell.run_cell(source, silent=True)
 
 
