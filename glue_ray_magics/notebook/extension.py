@@ -25,6 +25,7 @@ from glue_ray_magics.notebook.magics.setting_magics import setting_magics
 from glue_ray_magics.notebook.magics.spelling import SESSION_MAGICS
 from glue_ray_magics.notebook.magics.transfer_magics import transfer_magics
 from glue_ray_magics.notebook.relay import Relay
+from glue_ray_magics.notebook.waiting_views import WaitingViews
 
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
@@ -54,6 +55,7 @@ class GlueRay(Configurable):
         self._departure = Departure(hooks, controller)
         self._router = Router(hooks, controller, relay, self._departure, line, cell)
         hooks.wrap_method("do_execute", self._router.do_execute)
+        WaitingViews(hooks, controller)
         ShellRequests(hooks, controller, relay, {*line, *cell})
         Completion(hooks, controller, relay)
 
