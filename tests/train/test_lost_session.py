@@ -42,10 +42,11 @@ def test_a_fit_resumes_in_a_new_session_on_other_workers(tmp_path, monkeypatch, 
     with stand_in_for_s3(monkeypatch):
         with Notebook(tmp_path) as notebook:
             notebook.run(SETUP)
+            reaper = psutil.Process(notebook.evaluate("os.getppid()", "import os")).parent()
             armed.touch()
             notebook.start(f"%%distributed --checkpoint {place}\n{FIT}")
             wait_until(lambda: not armed.exists(), 180)
-            for process in psutil.Process(notebook.pid).children(recursive=True):
+            for process in [reaper, *reaper.children(recursive=True)]:
                 with contextlib.suppress(psutil.NoSuchProcess):
                     process.kill()
         with Notebook(tmp_path) as notebook:
