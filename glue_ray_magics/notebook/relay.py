@@ -9,10 +9,11 @@ import uuid
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from glue_ray_magics.link.displays import display_id_of
 from glue_ray_magics.link.errors import NotSupportedError
 from glue_ray_magics.link.messages import Mark, Message, pack
 from glue_ray_magics.notebook.kernel_hooks import KernelHooks, plain_header
-from glue_ray_magics.notebook.replay import Replay, display_id_of
+from glue_ray_magics.notebook.replay import Replay
 
 # Marks our requests, and so comes back in the parent header of what they cause.
 _SENDER = "glue_ray_sender"

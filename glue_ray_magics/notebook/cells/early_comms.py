@@ -12,6 +12,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
+from glue_ray_magics.notebook.arrivals import watch_arrivals
 from glue_ray_magics.notebook.controller import Controller
 from glue_ray_magics.notebook.kernel_hooks import KernelHooks, settled
 from glue_ray_magics.notebook.relay import Relay
@@ -19,7 +20,6 @@ from glue_ray_magics.notebook.relay import Relay
 if TYPE_CHECKING:
     from glue_ray_magics.link.frames import Json
 
-_READER = "shell_channel_thread_main"
 _AWAITS = re.compile(r"await\b|async\s+(for|with)\b")
 
 
@@ -27,19 +27,14 @@ class EarlyComms:
     """`ShellRequests` asks it, of each comm message, whether that has been passed on already."""
 
     def __init__(self, hooks: KernelHooks, controller: Controller, relay: Relay) -> None:
-        self._kernel = kernel = hooks.kernel
         self._controller = controller
         self._relay = relay
         self._cell = ""  # the code that the main thread is busy with
         self._passed: dict[str, Future[object]] = {}
         self._sender = ThreadPoolExecutor(1, "glue-ray-comms")  # one, to keep their order
-        if getattr(kernel, "shell_channel_thread", None) is None:
-            return  # An older ipykernel holds these messages back from its own cells too.
-        hooks.wrap_handler("execute_request", self._on_execute)
-        hooks.wrap_method(_READER, self._on_arrival)
-        stream = kernel.shell_stream
-        if stream.receiving():  # `%load_ext` comes after the kernel has named its reader.
-            stream.io_loop.add_callback(stream.on_recv, getattr(kernel, _READER), copy=False)
+        # An older ipykernel holds these messages back from its own cells too.
+        if watch_arrivals(hooks, "comm_msg", lambda: bool(self._cell), self._pass_on):
+            hooks.wrap_handler("execute_request", self._on_execute)
 
     def take(self, request: Json) -> Future[object] | None:
         """The session's handling of this message, if it has been sent there."""
@@ -57,22 +52,9 @@ class EarlyComms:
             if is_main:
                 self._cell = ""
 
-    async def _on_arrival(self, read: Callable[..., Any], frames: list[Any]) -> None:
-        try:
-            if self._cell:
-                self._pass_on(frames)
-        finally:
-            await read(frames)
-
-    def _pass_on(self, frames: list[Any]) -> None:
-        wire = self._kernel.session
-        # With its content, the message would be remembered, and later refused as a replay.
-        request = wire.deserialize(wire.feed_identities(frames, copy=False)[1], False, copy=False)
-        header, session = request["header"], self._controller.running()
-        # A subshell has a thread of its own. Behind other cells, messages keep their turn.
-        if header["msg_type"] != "comm_msg" or header.get("subshell_id"):
-            return
-        content = wire.unpack(request["content"])
+    def _pass_on(self, request: Json) -> None:
+        """Behind a cell that cannot await, a message keeps its turn."""
+        content, session = request["content"], self._controller.running()
         if session and content["comm_id"] in self._relay.comms and _AWAITS.search(self._cell):
             outgoing = self._relay.outgoing(request, content)
-            self._passed[header["msg_id"]] = self._sender.submit(session.request, outgoing)
+            self._passed[outgoing.id] = self._sender.submit(session.request, outgoing)
