@@ -34,6 +34,8 @@ class Method(WireName):
     """The calls' names. A kept session of another release knows them by this text."""
 
     ADOPT = "adopt"
+    CELLS = "cells"
+    CELL_OUTPUT = "cells.output"
     KEEP = "keep"
     LAST_MESSAGE = "farewell"
     LOGS = "logs"

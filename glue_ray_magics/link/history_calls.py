@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TypedDict, cast
+from typing import TypedDict
 
 from glue_ray_magics.common.wire_name import WireName
 from glue_ray_magics.link.calls import Call, Method, NoArguments
@@ -11,13 +11,6 @@ from glue_ray_magics.link.calls import Call, Method, NoArguments
 KEPT_CELLS = 100
 KEPT_BYTES = 32 * 2**20
 KEPT_BYTES_PER_CELL = 16 * 2**20
-
-
-class _Name(WireName):
-    """These calls' names, which `Call` takes as it takes a `Method`."""
-
-    CELLS = "cells"
-    CELL_OUTPUT = "cells.output"
 
 
 class CellState(WireName):
@@ -61,5 +54,5 @@ class OutputPage(TypedDict):
     is_last: bool  # there is no more for now
 
 
-CELLS = Call[NoArguments, list[CellSummary]](cast(Method, _Name.CELLS))
-CELL_OUTPUT = Call[OutputArguments, OutputPage](cast(Method, _Name.CELL_OUTPUT))
+CELLS = Call[NoArguments, list[CellSummary]](Method.CELLS)
+CELL_OUTPUT = Call[OutputArguments, OutputPage](Method.CELL_OUTPUT)
