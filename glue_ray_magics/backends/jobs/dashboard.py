@@ -12,13 +12,15 @@ from urllib.parse import quote
 
 import requests
 
-from glue_ray_magics.backends.jobs.faults import not_ray
+from glue_ray_magics.backends.jobs.faults import describe_fault, not_ray
 from glue_ray_magics.backends.jobs.route import USUAL_SECONDS, Route, Seconds
 from glue_ray_magics.link.errors import GlueRayError
 from glue_ray_magics.link.frames import LinkBroken
 
 _FIRST_CONTACT_SECONDS = (4.0, 5.0)
 _SUBMIT_SECONDS = (10.0, 60.0)
+_LOG_FILE = "/api/v0/logs/file"
+_LARGE_FILE_SECONDS = 600  # Ray's own limit of 30 is too short for a slow line
 
 
 class Dashboard:
@@ -26,6 +28,7 @@ class Dashboard:
 
     def __init__(self, route: Route) -> None:
         self._route = route
+        self.passes_binary_files = True  # until the link finds otherwise
 
     def ray_version(self) -> str:
         response = self._request("GET", "/api/version", seconds=_FIRST_CONTACT_SECONDS)
@@ -96,12 +99,26 @@ class Dashboard:
             raise self._route.failure(response) from None
 
     def log_file(self, node_id: str, name: str) -> bytes:
-        query = {"node_id": node_id, "filename": name, "lines": "-1"}
-        response = self._request("GET", "/api/v0/logs/file", params=query)
+        response = self._request("GET", _LOG_FILE, params=_whole_file(node_id, name))
         # Older Ray reports a failure as a success whose text begins with "0".
         if not response.ok or response.content.startswith(b"0"):
             raise self._route.failure(response)
         return response.content
+
+    def large_log_file(self, node_id: str, name: str) -> bytes:
+        """For encrypted bytes, which no proxy should try to compress. The caller checks them."""
+        query = {**_whole_file(node_id, name), "timeout": _LARGE_FILE_SECONDS}
+        plain = {"Accept-Encoding": "identity"}
+        try:
+            with self._request(
+                "GET", _LOG_FILE, params=query, headers=plain, stream=True
+            ) as answer:
+                if not answer.ok:
+                    raise self._route.failure(answer)
+                # `content` would read 10 KB at a time.
+                return b"".join(answer.iter_content(2**20))
+        except OSError as error:
+            raise LinkBroken(describe_fault(self._route.address, error, proxied=False)) from None
 
     def _request(
         self, method: str, path: str, *, seconds: Seconds = USUAL_SECONDS, **more: Any
@@ -113,3 +130,7 @@ class Dashboard:
             if response.ok and isinstance(value := response.json(), kind):
                 return value
         raise self._route.failure(response)
+
+
+def _whole_file(node_id: str, name: str) -> dict[str, str]:
+    return {"node_id": node_id, "filename": name, "lines": "-1"}

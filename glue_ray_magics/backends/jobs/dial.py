@@ -7,60 +7,23 @@ import secrets
 import ssl
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from glue_ray_magics.backends.jobs.dashboard import Dashboard
+from glue_ray_magics.backends.jobs.mailboxes import NotebookMailboxes
 from glue_ray_magics.link.connection import Connection
-from glue_ray_magics.link.dashboard.record_stream import Pace, RecordStream
+from glue_ray_magics.link.dashboard.pace import Pace
+from glue_ray_magics.link.dashboard.record_stream import RecordStream
 from glue_ray_magics.link.dashboard.tls_connection import TlsConnection, new_context
-from glue_ray_magics.link.dashboard.wire import Handshake, Names, decode_lines
+from glue_ray_magics.link.dashboard.wire import BINARY_FILES, TEXT_FILES, Handshake, Names
 from glue_ray_magics.link.frames import LinkBroken
 
 PACE = Pace(asks=True, fastest=0.002, streaming=0.05, slowest=4.0, linger=0.0)
 _REPEAT_SECONDS = 1.5
-
-
-class NotebookMailboxes:
-    """`Mailboxes` for the notebook's `RecordStream`: it uploads packages, and reads log files."""
-
-    def __init__(self, dashboard: Dashboard, node_id: str, names: Names, attachment: str) -> None:
-        self._dashboard = dashboard
-        self._node_id = node_id
-        self._names = names
-        self._attachment = attachment
-        self._posted = self._released = 0
-
-    def post(self, number: int, record: bytes) -> None:
-        self._posted = number + 1
-        self._dashboard.put_package(self._names.up_record(self._attachment, number), record)
-
-    def collect(self, number: int) -> Iterator[bytes]:
-        listed = self._dashboard.log_file(self._node_id, self._names.down_list(self._attachment))
-        for expected, (found, record) in enumerate(decode_lines(listed, number), number):
-            if found != expected:
-                raise LinkBroken("a record is missing from the cluster's log folder")
-            yield record or self._fetch(found)
-
-    def release(self, count: int) -> None:
-        self._released = count
-
-    def close(self, *, orderly: bool) -> None:
-        if not orderly:
-            # If the agent is gone, nobody else will remove these.
-            unread = range(self._released, self._posted)
-            self._dashboard.expire_packages(
-                self._names.up_record(self._attachment, number) for number in unread
-            )
-
-    def _fetch(self, number: int) -> bytes:
-        name = self._names.down_record(self._attachment, number)
-        for _, record in decode_lines(self._dashboard.log_file(self._node_id, name), number):
-            return record
-        raise LinkBroken("an answer was cut short; proxies must pass answers of 1 MB")
 
 
 def dial(
@@ -74,7 +37,8 @@ def dial(
 ) -> Connection:
     """Repeat the handshake until the agent answers. `check_job` raises if it never will."""
     context, certificate = new_identity()
-    handshake = Handshake(secrets.token_hex(8), certificate)
+    files = BINARY_FILES if dashboard.passes_binary_files else TEXT_FILES
+    handshake = Handshake(secrets.token_hex(8), certificate, files)
     try:
         _await_answer(dashboard, node_id, names, handshake, check_job, time.monotonic() + seconds)
     except BaseException:

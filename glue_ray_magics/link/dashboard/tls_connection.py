@@ -7,14 +7,16 @@ cluster. The notebook is the TLS server, since only it is sure to be able to mak
 
 from __future__ import annotations
 
+import io
 import ssl
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any, cast
 
 from glue_ray_magics.link.dashboard.record_stream import RecordStream
-from glue_ray_magics.link.frames import Bytes, Frame, LinkBroken, read_frame
+from glue_ray_magics.link.frames import Frame, LinkBroken, read_frame
 
-_SLICE_BYTES = 2**19
+_SLICE_BYTES = 2**18  # small enough to stay in the processor's cache
 
 
 def new_context(*, server: bool) -> ssl.SSLContext:
@@ -45,7 +47,7 @@ class TlsConnection:
         # OpenSSL's object is not safe for the sending and the receiving thread at once.
         self._using_tls = threading.Lock()
         self._sending = threading.Lock()
-        self._plain = bytearray()
+        self._plain = io.BufferedReader(_RawReader(self._read_into))
         try:
             self._shake_hands()
         except BaseException:
@@ -63,7 +65,7 @@ class TlsConnection:
                 raise
 
     def receive(self) -> Frame:
-        return read_frame(self._read_exactly)
+        return read_frame(self._plain.read)
 
     def close(self) -> None:
         self._stream.close()
@@ -74,7 +76,7 @@ class TlsConnection:
                 self._tls.do_handshake()
             except ssl.SSLWantReadError:
                 self._flush()
-                self._incoming.write(self._stream.read())
+                self._feed()
             except ssl.SSLError as error:
                 raise LinkBroken(f"the two sides could not agree on a key: {error}") from error
             else:
@@ -82,43 +84,59 @@ class TlsConnection:
                 return
 
     def _send_pieces(self, pieces: list[memoryview]) -> None:
-        if sum(map(len, pieces)) < _SLICE_BYTES:
+        left = sum(map(len, pieces))
+        if left < _SLICE_BYTES:
             pieces = [memoryview(b"".join(pieces))]
         for piece in pieces:
             for start in range(0, len(piece), _SLICE_BYTES):
                 try:
                     with self._using_tls:
-                        self._tls.write(piece[start : start + _SLICE_BYTES])
+                        left -= self._tls.write(piece[start : start + _SLICE_BYTES])
                 except ssl.SSLError as error:
                     raise LinkBroken(f"cannot encrypt: {error}") from error
-                self._flush()
+                self._flush(more=left > 0)
 
-    def _flush(self) -> None:
+    def _flush(self, *, more: bool = False) -> None:
         with self._using_tls:
             sealed = self._outgoing.read()
         if sealed:
-            self._stream.write(sealed)
+            self._stream.write(sealed, more=more)
 
-    def _read_exactly(self, size: int) -> Bytes:
-        while len(self._plain) < size:
-            if not self._decrypt():
-                sealed = self._stream.read()
-                with self._using_tls:
-                    self._incoming.write(sealed)
-        with memoryview(self._plain) as view:
-            data = bytes(view[:size])
-        del self._plain[:size]
-        return data
+    def _feed(self) -> None:
+        sealed = self._stream.read(_SLICE_BYTES)
+        with self._using_tls:
+            self._incoming.write(sealed)
 
-    def _decrypt(self) -> bool:
+    def _read_into(self, target: memoryview) -> int:
+        while not (size := self._decrypt_into(target)):
+            self._feed()
+        return size
+
+    def _decrypt_into(self, target: memoryview) -> int:
+        size = 0
         try:
             with self._using_tls:
-                plain = self._tls.read(2**14)
+                while size < len(target):
+                    # OpenSSL gives at most 16 KB at a time. With a buffer, the result is a count.
+                    count = cast(int, self._tls.read(len(target) - size, cast(Any, target[size:])))
+                    if not count:
+                        raise LinkBroken("the other side closed the connection")
+                    size += count
         except ssl.SSLWantReadError:
-            return False
+            pass
         except ssl.SSLError as error:
             raise LinkBroken(f"the data was changed on its way: {error}") from error
-        if not plain:
-            raise LinkBroken("the other side closed the connection")
-        self._plain += plain
+        return size
+
+
+class _RawReader(io.RawIOBase):
+    """Lets a BufferedReader have large buffers decrypted straight into their place."""
+
+    def __init__(self, read_into: Callable[[memoryview], int]) -> None:
+        self._read_into = read_into
+
+    def readable(self) -> bool:
         return True
+
+    def readinto(self, target: Any) -> int:
+        return self._read_into(target)

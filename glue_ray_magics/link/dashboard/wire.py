@@ -6,6 +6,10 @@ cluster's key-value store. An attachment begins with a handshake, under a key th
 Down: the agent lists its unacknowledged records in a file in Ray's log folder, a line each, and
 the notebook polls that through the log API. A large record has a file to itself, so that it is
 fetched once. Ray's streaming log API is no use: proxies buffer it, and every closed stream leaks.
+
+A record's own file is such a line (version 1), or its bytes as they are (version 2). The handshake
+names the newest version that the notebook wants. A first release's agent passes over that, and its
+notebook names none, so either works with today's other side.
 """
 
 from __future__ import annotations
@@ -14,17 +18,23 @@ import binascii
 import hashlib
 import json
 import re
-from collections.abc import Iterator
+import struct
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from glue_ray_magics.link.frames import LinkBroken
+from glue_ray_magics.link.frames import Bytes, LinkBroken
 
 LINK_VERSION = 1
+TEXT_FILES, BINARY_FILES = 1, 2
 ENDING_MARK = "glue-ray session ended: "  # in the job's log, before a JSON object
 
 # Older Ray puts a "1" before every chunk of a log, wherever that falls, so our text has none.
 _HIDE_ONES = bytes.maketrans(b"1", b"-")
 _SHOW_ONES = bytes.maketrans(b"-", b"1")
+_OLD_RAY_CHUNK_BYTES = 2**16
+# Whatever treats a file as text, or strips its colours, changes this too.
+_BINARY_MARK = b"GR%c\r\n\x1b[0m" % BINARY_FILES + bytes(range(256))
+_BINARY_HEAD = struct.Struct(f"!{len(_BINARY_MARK)}sI")
 
 
 @dataclass(frozen=True)
@@ -59,6 +69,9 @@ class Names:
     def up_record(self, attachment: str, number: int) -> str:
         return f"{self.attachment(attachment)}{number}.zip"
 
+    def probe(self, attachment: str) -> str:
+        return f"{self.attachment(attachment)}probe.zip"
+
     def down_list(self, attachment: str) -> str:
         return f"{self.attachment(attachment)}list.frames"
 
@@ -77,6 +90,7 @@ class Handshake:
 
     attachment: str
     certificate: str
+    files: int = TEXT_FILES
 
     def encode(self) -> bytes:
         return json.dumps({"version": LINK_VERSION, **vars(self)}).encode()
@@ -85,10 +99,11 @@ class Handshake:
     def decode(cls, data: bytes) -> Handshake:
         try:
             body = json.loads(data)
-            handshake = cls(body["attachment"], body["certificate"])
+            handshake = cls(body["attachment"], body["certificate"], body.get("files", TEXT_FILES))
             valid = (
                 re.fullmatch("[0-9a-f]{16}", handshake.attachment)
                 and handshake.certificate.isascii()
+                and handshake.files >= TEXT_FILES
             )
         except (ValueError, TypeError, KeyError, AttributeError) as error:
             raise LinkBroken("the handshake is damaged") from error
@@ -134,3 +149,24 @@ def decode_lines(text: bytes, first: int) -> Iterator[tuple[int, bytes]]:
                 yield int(head[1:]), binascii.a2b_base64(body[:-1])
             except binascii.Error as error:
                 raise LinkBroken("a record is damaged") from error
+
+
+def encode_binary_file(record: Sequence[Bytes]) -> list[Bytes]:
+    """Both are in pieces."""
+    return [_BINARY_HEAD.pack(_BINARY_MARK, sum(map(len, record))), *record]
+
+
+def decode_file(content: bytes, number: int) -> Bytes:
+    """The record in a file of either version, as Ray's log API gives it."""
+    if content.startswith((b"@", b"1@")):
+        for _, record in decode_lines(content, number):
+            return record
+        raise LinkBroken("an answer was cut short; proxies must pass answers of 1 MB")
+    view = memoryview(content)
+    if content.startswith(b"1"):
+        starts = range(1, len(view), _OLD_RAY_CHUNK_BYTES + 1)
+        view = memoryview(b"".join(view[each : each + _OLD_RAY_CHUNK_BYTES] for each in starts))
+    head, payload = view[: _BINARY_HEAD.size], view[_BINARY_HEAD.size :]
+    if head != _BINARY_HEAD.pack(_BINARY_MARK, len(payload)):
+        raise LinkBroken("an answer was changed or cut short on its way")
+    return payload

@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextlib
 import queue
 import threading
+import time
 import uuid
+from collections import deque
 from collections.abc import Callable
 
 from glue_ray_magics.link import transfer_calls as calls
@@ -13,7 +15,9 @@ from glue_ray_magics.link.calls import Caller
 from glue_ray_magics.link.errors import GlueRayError, TransferError
 from glue_ray_magics.transfer.chunks import Sink, Source
 
-_IN_FLIGHT = 3
+_LEAST_IN_FLIGHT, _MOST_IN_FLIGHT = 4, 14
+_PROMPT_SECONDS = 0.05
+_RECENT_SECONDS = 0.7
 _ATTEMPTS = 3
 _CLOSE_SECONDS = 2.0
 
@@ -66,35 +70,56 @@ class Transfer:
             calls.CLOSE.ask(self._caller, {"id": self.id})
 
 
+class _Flight:
+    """How many chunks to keep on their way.
+
+    A long, fast line needs many. On a slow one they would hold up the cell after an interrupt, so
+    the number follows how many have lately arrived.
+    """
+
+    def __init__(self) -> None:
+        self._arrivals: deque[float] = deque(maxlen=_MOST_IN_FLIGHT - _LEAST_IN_FLIGHT)
+
+    def on_arrival(self, seconds_taken: float) -> None:
+        # One that took no time shows that the line is short, and more would only cost memory.
+        if seconds_taken > _PROMPT_SECONDS:
+            self._arrivals.append(time.monotonic())
+
+    def allowed(self) -> int:
+        since = time.monotonic() - _RECENT_SECONDS
+        return _LEAST_IN_FLIGHT + sum(each > since for each in self._arrivals)
+
+
 def _move_chunks(
     stream: Source | Sink, move: Callable[[int], bool], advance: Callable[[int], None]
 ) -> None:
-    """Keep a few chunks in flight. `advance` runs in this thread, where the cell's output goes."""
-    chunks = iter(range(stream.chunk_count))
-    moved: queue.SimpleQueue[int | Exception] = queue.SimpleQueue()
-    stopped = threading.Event()
+    """`move` runs in several threads, and `advance` in this one, where the cell's output goes."""
+    moved: queue.SimpleQueue[tuple[int, float] | Exception] = queue.SimpleQueue()
+    flight = _Flight()
 
-    def work() -> None:
+    def work(chunk: int) -> None:
+        began = time.monotonic()
         try:
-            for chunk in chunks:
-                if stopped.is_set():
-                    return
-                if not any(move(chunk) for _ in range(_ATTEMPTS)):
-                    raise TransferError(
-                        f"A chunk arrived damaged {_ATTEMPTS} times, so nothing was changed. Stop "
-                        "whatever is writing to the data, or check the connection, and try again."
-                    )
-                moved.put(stream.chunk_size(chunk))
+            if not any(move(chunk) for _ in range(_ATTEMPTS)):
+                raise TransferError(
+                    f"A chunk arrived damaged {_ATTEMPTS} times, so nothing was changed. Stop "
+                    "whatever is writing to the data, or check the connection, and try again."
+                )
         except Exception as error:
             moved.put(error)
+        else:
+            moved.put((chunk, time.monotonic() - began))
 
-    try:
-        for _ in range(min(_IN_FLIGHT, stream.chunk_count)):
-            threading.Thread(target=work, name="glue-ray-transfer", daemon=True).start()
-        for _ in range(stream.chunk_count):
-            outcome = moved.get()
-            if isinstance(outcome, Exception):
-                raise outcome
-            advance(outcome)
-    finally:
-        stopped.set()
+    started = 0
+    for arrived in range(stream.chunk_count):
+        while started < min(arrived + flight.allowed(), stream.chunk_count):
+            threading.Thread(
+                target=work, args=[started], name="glue-ray-transfer", daemon=True
+            ).start()
+            started += 1
+        outcome = moved.get()
+        if isinstance(outcome, Exception):
+            raise outcome
+        chunk, seconds = outcome
+        flight.on_arrival(seconds)
+        advance(stream.chunk_size(chunk))
