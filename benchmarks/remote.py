@@ -1,4 +1,4 @@
-"""The cost of a session on a Ray cluster, over loopback: `python -m benchmarks.remote`.
+"""What an idle session costs a Ray cluster: `python -m benchmarks.remote`.
 
 It takes about six minutes, most of them spent idle on purpose.
 """
@@ -6,13 +6,11 @@ It takes about six minutes, most of them spent idle on purpose.
 from __future__ import annotations
 
 import contextlib
-import statistics
 import tempfile
 import time
 
 import psutil
 
-from benchmarks.compare import compare
 from tests.backends.jobs.cluster import Cluster, stock_cluster
 from tests.backends.jobs.proxy import Proxy
 from tests.support.notebook import Notebook
@@ -26,10 +24,6 @@ def cell_milliseconds(notebook: Notebook) -> float:
     began = time.perf_counter()
     notebook.run("print(1)")
     return (time.perf_counter() - began) * 1000
-
-
-def round_trip(notebook: Notebook) -> float:
-    return statistics.median(cell_milliseconds(notebook) for _ in range(20))
 
 
 def percent_of_a_core(cluster: Cluster) -> float:
@@ -61,7 +55,6 @@ def main() -> None:
         stock_cluster(folder, nodes=1) as cluster,
         contextlib.closing(Proxy(cluster.port)) as proxy,
         Notebook(folder, {**cluster.variables, "GLUE_RAY_CLUSTER": proxy.url}) as remote,
-        Notebook(folder, kernel_name="python3") as stock,
     ):
         # Ray loads parts of its dashboard at their first use.
         cluster.jobs()
@@ -69,8 +62,6 @@ def main() -> None:
         unused = percent_of_a_core(cluster)
         print(f"Head before any job: {unused:.1f}% of a core")
         print(f"First cell, with the session's start: {cell_milliseconds(remote) / 1000:.1f} s")
-        contenders = {"cluster": lambda: round_trip(remote), "ipykernel": lambda: round_trip(stock)}
-        print(compare("Round trip of a trivial cell, ms", contenders))
         idle = [report_idle("Idle for a minute", cluster, remote)]
 
         reconnects = 0
