@@ -9,7 +9,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 
-from glue_ray_magics.link.displays import display_id_of as display_id_of
+from glue_ray_magics.link.displays import display_id_of
 from glue_ray_magics.link.messages import Message, pack
 
 _MESSAGES_PER_SECOND = 500

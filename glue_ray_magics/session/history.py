@@ -119,7 +119,9 @@ def ending(cell: CellSummary) -> str:
         return f"{name} is still running, after {ran}."
     verb = "was interrupted" if cell["state"] == CellState.INTERRUPTED else cell["state"]
     cause = f": {cell['error']}" if cell["error"] else "."
-    return f"{name} {verb} {duration(cell['age'] - cell['seconds'])} ago, after {ran}{cause}"
+    since = cell["age"] - cell["seconds"]
+    when = f"{duration(since)} ago" if since >= 1 else "just now"
+    return f"{name} {verb} {when}, after {ran}{cause}"
 
 
 def cell_rows(cells: Sequence[CellSummary]) -> list[tuple[str, ...]]:

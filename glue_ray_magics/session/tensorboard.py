@@ -59,8 +59,8 @@ def with_advice(message: Message, info: SessionInfo) -> Message:
 def _on_this_machine(port: int) -> str:
     prefix = os.environ.get("JUPYTERHUB_SERVICE_PREFIX", "<Jupyter's address>/")
     return (
-        f"TensorBoard is at http://localhost:{port} on the machine where Jupyter runs. From "
-        f"another machine, forward port {port} from it, or with jupyter-server-proxy open "
+        f"TensorBoard is at http://localhost:{port} on the machine where Jupyter runs.\n"
+        f"From another machine, forward port {port} from it, or with jupyter-server-proxy open\n"
         f"{prefix}proxy/{port}/"
     )
 
@@ -75,7 +75,8 @@ def _on_a_cluster(port: int, info: SessionInfo) -> str:
             host = info.head_host
         command = f"ssh -N -L {port}:localhost:{port} {shlex.quote(host or 'HEAD')}"
     return (
-        f"TensorBoard runs on the head of {info.place}, at its port {port}. To reach it, run this "
-        f"where your browser is, and open http://localhost:{port}\n\n    {command}\n\n"
+        f"TensorBoard runs on the head of {info.place}.\n"
+        f"To reach it, run this where your browser is, and open http://localhost:{port}\n\n"
+        f"    {command}\n\n"
         "Or %download its logs, and run %tensorboard in a %%local cell."
     )

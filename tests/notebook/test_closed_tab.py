@@ -131,3 +131,37 @@ def test_a_masked_tag_is_nowhere_in_clear(open_notebook, traces):
     ):
         assert "hunter" not in shown
         assert all(each in shown for each in ("vision", "api_token", "https://****@host/x"))
+
+
+@pytest.mark.parametrize(
+    "kernel_name", [pytest.param("glue_ray", marks=pytest.mark.full), "python3"]
+)
+def test_a_new_pages_request_shows_the_cells_that_it_waits_behind(
+    open_notebook, tmp_path, kernel_name
+):
+    notebook = open_notebook(kernel_name=kernel_name)
+    notebook.run("%load_ext glue_ray_magics")
+    notebook.run("%glue_ray\nimport os")
+    in_two_parts = NIGHT.replace("raise ", "%session_id\ntime.sleep(1); print('saved')  # ")
+    cell = notebook.start(in_two_parts)
+    notebook.wait_for(lambda: cell.displays)
+    notebook.start("print('evaluated')")
+    in_a_run_all = notebook.start("%session_output")
+    notebook.client.session.session = "the page after a reload"
+    waiting = notebook.start("%reconnect")
+    notebook.wait_for(lambda: waiting.displays, result=waiting)
+    assert (cell.idle, in_a_run_all.messages) == (False, [])
+    (tmp_path / "dawn").touch()
+    assert notebook.finish(waiting).ok
+    assert page(waiting) == [*WHOLE_NIGHT[:3], "saved", "evaluated"]
+    assert page(in_a_run_all) == ["evaluated"]
+
+    cell = notebook.start(
+        NIGHT.replace("dawn", "noon").replace("raise ", "os._exit(1)  # "), stop_on_error=True
+    )
+    notebook.wait_for(lambda: cell.displays)
+    notebook.client.session.session = "a third page"
+    waiting = notebook.start("%session_output")
+    notebook.wait_for(lambda: waiting.displays, result=waiting)
+    (tmp_path / "noon").touch()
+    assert "The session ended because its kernel" in notebook.finish(waiting).traceback

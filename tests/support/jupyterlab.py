@@ -12,6 +12,7 @@ from pathlib import Path
 from tests.support.notebook import kernel_environment, wait_until
 
 PREFIX = "/user/me/"
+_KERNEL = "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel"
 _SETTINGS = {
     # Every cell is then in the page, also those that are scrolled out of view.
     "notebook-extension/tracker": {"windowingMode": "none"},
@@ -37,6 +38,16 @@ class Lab:
         self.page.keyboard.press("Control+Enter")
         self.page.wait_for_timeout(500)
         return self.output(index)
+
+    def reload(self):
+        """Save and reload, and wait until the new page is connected to the kernel."""
+        self.page.evaluate("jupyterapp.commands.execute('docmanager:save')")
+        self.page.reload()
+        self.page.wait_for_function(f"{_KERNEL}?.connectionStatus === 'connected'")
+
+    def restart_kernel(self):
+        self.page.evaluate(f"{_KERNEL}.restart()")
+        self.page.get_by_text("Glue Ray | Idle").wait_for()
 
     def use_theme(self, name):
         command = "name => jupyterapp.commands.execute('apputils:change-theme', {theme: name})"

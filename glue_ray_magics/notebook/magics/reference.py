@@ -22,7 +22,8 @@ _ACTIONS: dict[str, list[_Row]] = {
         ("%list_sessions", "List the sessions where `%cluster` points."),
         (
             "%reconnect [ID]",
-            "Attach to a running session, by default the only kept one, and show its last cell.",
+            "Attach to a running session, by default the only kept one, and show its last cell. "
+            "After a page reload, it shows the running cell at once.",
         ),
         (
             "%session_output [ID] [--cell N]",
