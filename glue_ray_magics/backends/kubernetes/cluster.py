@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import contextlib
 import time
+from collections.abc import Iterator
 
 from glue_ray_magics.backends.jobs.dashboard import Dashboard
 from glue_ray_magics.backends.jobs.provider import Cluster
@@ -16,7 +17,12 @@ from glue_ray_magics.backends.kubernetes.ray_jobs import NEEDS_NEWER_KUBERAY, Ra
 from glue_ray_magics.backends.kubernetes.record import Record
 from glue_ray_magics.backends.kubernetes.usage import describe_hours, describe_pods
 from glue_ray_magics.backends.kubernetes.waiting import Waiting
-from glue_ray_magics.link.errors import GlueRayError, NoSessionError, NotSupportedError
+from glue_ray_magics.link.errors import (
+    GlueRayError,
+    NoSessionError,
+    NotSupportedError,
+    SessionStartError,
+)
 from glue_ray_magics.link.frames import LinkBroken
 from glue_ray_magics.session.backend import Listener
 
@@ -56,6 +62,16 @@ class OwnCluster(Cluster):
         if self._route.is_forwarded:
             listener.on_progress("Using a port-forward: the API server's proxy cannot be used")
         self._listener = listener
+
+    @contextlib.contextmanager
+    def naming_a_lost_head(self) -> Iterator[None]:
+        """A request that fails in a start may have a better explanation than its own."""
+        try:
+            yield
+        except LinkBroken:
+            if reason := self.loss():
+                raise SessionStartError(f"The session could not start, because {reason}.") from None
+            raise
 
     def dashboard(self) -> Dashboard:
         self._route = self._route or self._new_route()
@@ -148,8 +164,8 @@ class OwnCluster(Cluster):
         if not listener or not head:
             return
         news = {uid: death for uid, death in self._pods.deaths.items() if uid != head.uid}
-        workers = [pod for pod in self._pods.pods if not pod.is_head and not pod.death()]
-        troubles = [trouble for pod in workers if (trouble := pod.trouble())]
+        workers = [pod for pod in self._pods.pods if not pod.is_head]
+        troubles = [trouble for pod in workers if (trouble := pod.obstacle())]
         # A pod that a quota keeps the autoscaler from adding shows only in the RayJob.
         record = self._jobs.again(self._record)
         troubles += [refused_pod(record.pod_refusal)] if record and record.pod_refusal else []

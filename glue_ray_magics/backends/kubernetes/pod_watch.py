@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from glue_ray_magics.backends.kubernetes import marks
 from glue_ray_magics.backends.kubernetes.api import Api
-from glue_ray_magics.backends.kubernetes.pods import Pod, Trouble
+from glue_ray_magics.backends.kubernetes.pods import Pod, Stage, Trouble
 from glue_ray_magics.link.errors import GlueRayError
 from glue_ray_magics.link.frames import LinkBroken
 
@@ -31,6 +31,7 @@ class PodWatch:
         self._run = run
         self._on_change = on_change
         self._stopped = threading.Event()
+        self._were_ready: set[str] = set()
         # Both are replaced and never changed, so other threads read them without a lock.
         self._pods: dict[str, Pod] = {}
         self.deaths: dict[str, Trouble] = {}  # by the pod's uid, also once it is gone
@@ -81,7 +82,13 @@ class PodWatch:
         self._on_change()
 
     def _note_deaths(self, *pods: Pod) -> None:
-        self.deaths = {pod.uid: death for pod in pods if (death := pod.death())} | self.deaths
+        self._were_ready |= {pod.uid for pod in pods if pod.stage is Stage.READY}
+        for pod in pods:
+            death = pod.death()
+            # A worker that has run also exits when the autoscaler drains it, or with the head.
+            is_routine = pod.uid in self._were_ready and not pod.is_head
+            if death and not (death.is_exit and is_routine):
+                self.deaths = {pod.uid: death} | self.deaths
 
     @property
     def _path(self) -> str:

@@ -33,6 +33,7 @@ class Trouble:
     cause: str  # completes "because ..."
     next_step: str
     may_pass: bool = False
+    is_exit: bool = False  # Ray ended, and Kubernetes knows no reason
 
     def __str__(self) -> str:
         return f"{self.cause[0].upper()}{self.cause[1:]}. {self.next_step}"
@@ -73,8 +74,9 @@ class Pod:
         has_image = any(each.get("imageID") for each in self._containers)
         return Stage.STARTING if has_image else Stage.PULLING
 
-    def trouble(self) -> Trouble | None:
-        return self.death() or self._cannot_start() or self._no_room()
+    def obstacle(self) -> Trouble | None:
+        """What keeps it from starting."""
+        return self._cannot_start() or self._no_room()
 
     def death(self) -> Trouble | None:
         """If Ray's container has died, now or before a restart."""
@@ -96,7 +98,6 @@ class Pod:
                 "Give it more with %worker_type, or lower %object_memory_"
                 f"{'head' if self.is_head else 'worker'}.",
             )
-        # The autoscaler ends idle workers, and that is no trouble.
         if not ended or self.is_leaving or not ended.get("exitCode"):
             return None
         last_lines = "\n".join(str(ended.get("message", "")).strip().splitlines()[-6:])
@@ -104,6 +105,7 @@ class Pod:
             f"Ray exited with code {ended['exitCode']} in {self._label}"
             + (f": {redact(last_lines).rstrip('.')}" if last_lines else ""),
             "Check %kubernetes_image, which needs bash and Ray 2.52 or later, and any overlay.",
+            is_exit=True,
         )
 
     def _cannot_start(self) -> Trouble | None:

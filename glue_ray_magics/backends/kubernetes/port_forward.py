@@ -39,6 +39,15 @@ def _open(api: Api, pod: str, port: int, *, renewed: bool = False) -> socket.soc
     import websocket
     from kubernetes.stream import ws_client
 
+    class QuietForward(ws_client.PortForward):  # type: ignore[misc]
+        def _proxy(self) -> None:
+            """At a reset, the client's thread would print a traceback and leave us waiting."""
+            try:
+                super()._proxy()
+            except (OSError, RuntimeError, ValueError, websocket.WebSocketException):
+                self.local_ports[port].python.close()
+                self.websocket.shutdown()
+
     configuration, header = api.login.current()
     path = api.core_path(f"pods/{pod}/portforward?ports={port}")
     url = f"wss{configuration.host.removeprefix('https')}{path}"
@@ -57,5 +66,5 @@ def _open(api: Api, pod: str, port: int, *, renewed: bool = False) -> socket.soc
             refusal = f"Kubernetes does not let you use pods/portforward. {ASK_FOR_THE_ROLE}"
             raise Forbidden(refusal) from None
         raise ConnectionError(f"HTTP {code}" if code else redact(str(error))) from None
-    forwarded: socket.socket = ws_client.PortForward(tunnel, [port]).socket(port)
+    forwarded: socket.socket = QuietForward(tunnel, [port]).socket(port)
     return forwarded

@@ -52,8 +52,9 @@ class KubernetesProvider:
         try:
             cluster = OwnCluster(self._api, creation.run())
             threading.Thread(target=jobs.sweep, daemon=True).start()
-            cluster.wait_until_ready(listener, self._settings["start_timeout"])
-            yield cluster
+            with cluster.naming_a_lost_head():
+                cluster.wait_until_ready(listener, self._settings["start_timeout"])
+                yield cluster
         except BaseException:
             if cluster:
                 cluster.release()

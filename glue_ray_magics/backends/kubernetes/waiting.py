@@ -69,7 +69,7 @@ class Waiting:
     def _look_for_trouble(self, record: Record) -> None:
         troubles = [refused_pod(record.pod_refusal)] if record.pod_refusal else []
         troubles += self._pods.deaths.values()
-        troubles += filter(None, (pod.trouble() for pod in self._pods.pods))
+        troubles += filter(None, (pod.obstacle() for pod in self._pods.pods))
         self._trouble = min(troubles, key=lambda trouble: trouble.may_pass, default=None)
         if self._trouble and not self._trouble.may_pass:
             cause, next_step = self._trouble.cause, self._trouble.next_step

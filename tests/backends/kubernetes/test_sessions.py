@@ -148,7 +148,6 @@ def test_a_login_that_lapses_in_a_session_is_named_and_loses_nothing(
         assert "The SSO session" in said
         assert "may still be running" in said
         (tmp_path / "logged-out").unlink()
-        notebook.run("%reconnect")
         assert notebook.run("answer").value == "42"
         assert len(namespace.ray_jobs()) == 1
     namespace.assert_clean()
