@@ -13,5 +13,14 @@ print(
     flush=True,
 )
 TRAINING = ("training", "scaling", "input", "recovery", "memory", "pytorch")
-for name in ("cells", "large_cells", "transfers", *TRAINING, "remote", "kubernetes", "glue"):
+for name in (
+    "cells",
+    "large_cells",
+    "transfers",
+    *TRAINING,
+    "link",
+    "remote",
+    "kubernetes",
+    "glue",
+):
     subprocess.run([sys.executable, "-u", "-m", f"benchmarks.{name}"], check=True)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import io
+from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
 import requests
@@ -11,12 +11,13 @@ from requests.adapters import HTTPAdapter
 from glue_ray_magics.backends.jobs.address import Address
 from glue_ray_magics.backends.jobs.faults import is_timeout
 from glue_ray_magics.link.errors import ClusterError
-from glue_ray_magics.link.frames import LinkBroken
+from glue_ray_magics.link.frames import Bytes, LinkBroken
 
 Seconds = tuple[float, float]  # to connect, and between bytes of the answer
 
 REQUESTS_AT_ONCE = 16
 USUAL_SECONDS = (10.0, 15.0)
+_BLOCK_BYTES = 2**18
 
 
 class Refused(ClusterError):
@@ -49,17 +50,42 @@ def new_http(url: str, adapter: type[HTTPAdapter] = HTTPAdapter) -> requests.Ses
     return http
 
 
+class _Blocks:
+    """A body that is sent from its own memory, with the time limit for each block and not for all.
+
+    From a file, requests would send 16 KB at a time, which takes twice the CPU.
+    """
+
+    def __init__(self, pieces: Sequence[Bytes]) -> None:
+        self._pieces = [memoryview(piece) for piece in pieces]
+
+    def __len__(self) -> int:
+        return sum(map(len, self._pieces))
+
+    def __iter__(self) -> Iterator[memoryview]:
+        for piece in self._pieces:
+            for start in range(0, len(piece), _BLOCK_BYTES):
+                yield piece[start : start + _BLOCK_BYTES]
+
+
 def send(
-    http: requests.Session, method: str, url: str, seconds: Seconds, body: bytes = b"", **more: Any
+    http: requests.Session,
+    method: str,
+    url: str,
+    seconds: Seconds,
+    body: bytes | list[Bytes] = b"",
+    **more: Any,
 ) -> requests.Response:
     """Raises OSError, which requests' own errors are. `more` goes to requests."""
+    pieces = body if isinstance(body, list) else [body]
+    blocks = _Blocks(pieces)
+    data: Any = blocks if len(blocks) > 2**16 else b"".join(pieces) or None
 
     def attempt() -> requests.Response:
         return http.request(
             method,
             url,
-            # From a file, the time limit holds for each block and not for the whole body.
-            data=io.BytesIO(body) if len(body) > 2**16 else body or None,
+            data=data,
             timeout=seconds,
             # Following a redirect would hand our headers to whoever it names.
             allow_redirects=False,
