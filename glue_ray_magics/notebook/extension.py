@@ -101,7 +101,7 @@ class GlueRay(Configurable):
         if not all(map(_is_local, below)):
             raise SettingError(
                 "The code below %glue_ray would run in the notebook kernel, because this cell "
-                "also loads the extension. Move that code to the next cell, or load it in one above."
+                "also loads the extension. Move that code to the next cell, or load it earlier."
             )
 
     def _local(self, line: str, cell: str) -> None:
