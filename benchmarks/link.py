@@ -9,6 +9,7 @@ import argparse
 import contextlib
 import statistics
 import tempfile
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -59,6 +60,11 @@ def cells(bench: Bench) -> None:
         print(compare("Round trip of a trivial cell, ms", contenders))
 
 
+def _after_a_pause(notebook: Notebook, code: str) -> float:
+    time.sleep(1)  # A rival's session polls quickly for a while after its own transfer.
+    return timed_cell(notebook, code)
+
+
 def transfers(bench: Bench) -> None:
     with contextlib.ExitStack() as stack:
         notebooks = {"today": stack.enter_context(bench.session())}
@@ -69,7 +75,7 @@ def transfers(bench: Bench) -> None:
         http = stack.enter_context(contextlib.closing(PlainHttp(bench.megabytes * 2**20)))
         for magic, method in _HTTP_METHODS.items():
             contenders = {
-                name: partial(timed_cell, notebook, f"{magic} big")
+                name: partial(_after_a_pause, notebook, f"{magic} big")
                 for name, notebook in notebooks.items()
             }
             contenders["plain HTTP"] = partial(http.seconds, method)

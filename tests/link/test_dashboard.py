@@ -52,7 +52,8 @@ class Middle:
         self.alter = lambda body: body
         self.on_request = lambda name: None
 
-    def put_package(self, name, data):
+    def put_package(self, name, *pieces):
+        data = b"".join(pieces)
         if len(data) >= self.upload_limit:
             raise LinkBroken("HTTP 413")
         self.bodies.append(data)
@@ -341,8 +342,8 @@ def test_the_dashboards_log_alone_wakes_the_agent(middle, monkeypatch):
     log, store = middle.folder / "dashboard.log", middle.put_package
     log.touch()
 
-    def store_and_log(name, data):
-        store(name, data)
+    def store_and_log(name, *pieces):
+        store(name, *pieces)
         with log.open("a") as file:
             file.write(f"'PUT /api/packages/gcs/{name} HTTP/1.1' 200\n")
 

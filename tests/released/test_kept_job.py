@@ -2,6 +2,8 @@
 
 import pytest
 
+from glue_ray_magics.cluster.job.upload_log import UploadLog
+from glue_ray_magics.link.dashboard.wire import Names
 from tests.backends.jobs.cluster import ROOT, stock_cluster
 from tests.released.package import ABSENT, unpack_released
 from tests.support.notebook import Notebook
@@ -44,7 +46,9 @@ def test_a_kept_session_is_taken_over_by_the_other_version(
         assert notebook.run(f"%%local{IS_TODAYS}").stdout == f"{taker == 'today'}\n"
         # More than the released version's window, and enough for the larger uploads.
         notebook.run("%%local\nimport os\nsent = os.urandom(40 * 2**20)")
+        uploads = UploadLog(cluster.log_folder, Names("glue-ray-"))
         notebook.run("%push sent\nback = sent[::-1]")
+        assert uploads.has_news(), "Ray words its log differently, so agents must poll"
         notebook.run("%pull back")
         assert notebook.run("%%local\nback[::-1] == sent").value == "True"
         notebook.run("%stop_session")

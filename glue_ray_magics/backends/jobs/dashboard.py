@@ -15,7 +15,7 @@ import requests
 from glue_ray_magics.backends.jobs.faults import describe_fault, not_ray
 from glue_ray_magics.backends.jobs.route import USUAL_SECONDS, Route, Seconds
 from glue_ray_magics.link.errors import GlueRayError
-from glue_ray_magics.link.frames import LinkBroken
+from glue_ray_magics.link.frames import Bytes, LinkBroken
 
 _FIRST_CONTACT_SECONDS = (4.0, 5.0)
 _SUBMIT_SECONDS = (10.0, 60.0)
@@ -62,8 +62,8 @@ class Dashboard:
         response = self._request("GET", f"/api/jobs/{quote(job_id, safe='')}/logs")
         return str(self._json(response, dict).get("logs", ""))
 
-    def put_package(self, name: str, data: bytes) -> None:
-        response = self._request("PUT", f"/api/packages/gcs/{name}", body=data)
+    def put_package(self, name: str, *pieces: Bytes) -> None:
+        response = self._request("PUT", f"/api/packages/gcs/{name}", body=list(pieces))
         if not response.ok:
             raise self._route.failure(response)
 

@@ -50,11 +50,10 @@ class NotebookMailboxes:
 
     def post(self, number: int, record: Sequence[Bytes]) -> None:
         self._unreleased.add(number)
-        body = b"".join(record)
-        self._dashboard.put_package(self._names.up_record(self._attachment, number), body)
-        is_full = len(body) >= CAPACITY.payload_bytes
-        if is_full and next(self._full_posts) == _FULL_POSTS_BEFORE_PROBE:
-            self._try_larger_posts(overhead=len(body) - CAPACITY.payload_bytes)
+        self._dashboard.put_package(self._names.up_record(self._attachment, number), *record)
+        overhead = sum(map(len, record)) - CAPACITY.payload_bytes
+        if overhead >= 0 and next(self._full_posts) == _FULL_POSTS_BEFORE_PROBE:
+            self._try_larger_posts(overhead)
 
     def collect(self, number: int) -> Iterator[Bytes]:
         first_new = number + len(self._listed)

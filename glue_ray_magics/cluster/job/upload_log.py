@@ -10,15 +10,19 @@ import contextlib
 import os
 from pathlib import Path
 
-from glue_ray_magics.link.dashboard.wire import Names
+from glue_ray_magics.link.dashboard.wire import Names, package_uri
 
 
 class UploadLog:
-    """The dashboard logs each request's path once it has answered. The listener calls this."""
+    """Follows the log from its present end. The listener calls this when it has been written."""
 
     def __init__(self, folder: Path, names: Names) -> None:
-        self.path = folder / "dashboard.log"
-        self._mark = f"/api/packages/gcs/{names.prefix}".encode()
+        # Newer Ray stores uploads in a process of its own, which is the first to tell of them.
+        self.path = folder / "dashboard_JobHead.log"
+        self._mark = f"pushed file package '{package_uri(names.prefix)}".encode()
+        if not self.path.exists():
+            self.path = folder / "dashboard.log"
+            self._mark = f"PUT /api/packages/gcs/{names.prefix}".encode()
         self._position = 0
         with contextlib.suppress(OSError):
             self._position = self.path.stat().st_size

@@ -32,6 +32,7 @@ class Load:
     pieces: list[memoryview]
     size: int
     is_full: bool
+    is_followed: bool  # by bytes that have been written, or are about to be
     bytes_under_way: int  # as it set out, its own included
 
 
@@ -96,7 +97,8 @@ class Outbox:
         self._taken_bytes += size
         self._bytes_under_way += size
         self.posts_under_way += 1
-        return Load(pieces, size, size == self._full_size(), self._bytes_under_way)
+        is_followed = self.size > 0 or self._more_is_coming
+        return Load(pieces, size, size == self._full_size(), is_followed, self._bytes_under_way)
 
     def on_posted(self, load: Load, seconds: float) -> None:
         self.posts_under_way -= 1

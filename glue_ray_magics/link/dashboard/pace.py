@@ -12,7 +12,8 @@ import threading
 import time
 from dataclasses import dataclass
 
-_UPLOADING_SECONDS = 0.15
+_UPLOADING_SECONDS = 0.4
+_RUNNING_DRY_SECONDS = 0.1  # the sender may be waiting for answers before it writes more
 _ANNOUNCED_SECONDS = 0.1  # between looks, only in case an announcement is missed
 _LIVELY_SECONDS = 0.2  # after more quiet than this, the other side may be waiting to be woken
 _LEAST_ANSWER_SECONDS, _FIRST_ANSWER_SECONDS, _MOST_ANSWER_SECONDS = 0.002, 0.015, 0.04
@@ -83,17 +84,20 @@ class Looks:
             if not self._pace.asks:
                 self._last_request = self._last_data
 
-    def on_posting(self, *, is_large: bool) -> None:
-        """A record with a payload is about to be posted."""
+    def on_posting(self, *, is_large: bool, is_followed: bool) -> None:
+        """A record with a payload is about to be posted, and perhaps more bytes wait behind it."""
         with self._changed:
             now = time.monotonic()
             if self._pace.asks:
                 self._learn_from_last_answer()
-                self._was_lively = not is_large and now - self._last_data < _LIVELY_SECONDS
-                self._last_request = now
                 self._uploads += is_large
-                # From the post's start, so that on a long line the look travels just behind it.
-                self._look_within(_UPLOADING_SECONDS if self._uploads else self._answer_seconds)
+                self._was_lively = not self._uploads and now - self._last_data < _LIVELY_SECONDS
+                self._last_request = now
+                if not self._uploads:
+                    # From the post's start, so that on a long line the look travels just behind it.
+                    self._look_within(self._answer_seconds)
+                else:
+                    self._look_within(_UPLOADING_SECONDS if is_followed else _RUNNING_DRY_SECONDS)
             self._last_data = now
 
     def on_posted(self, *, is_large: bool) -> None:

@@ -195,7 +195,7 @@ class RecordStream:
     def _post(self, number: int, header: bytes, load: Load) -> None:
         began, is_large = time.monotonic(), load.size >= _LARGE_BYTES
         if load.size:
-            self.looks.on_posting(is_large=is_large)
+            self.looks.on_posting(is_large=is_large, is_followed=load.is_followed)
         try:
             self._mailboxes.post(number, [header, *load.pieces])
         except Exception as error:
