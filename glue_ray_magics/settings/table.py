@@ -172,7 +172,7 @@ _SETTINGS = (
     Setting(
         "timeout",
         kinds.MINUTES,
-        "End the session this long after its start.",
+        "End the session this long after its start. Glue has a default of its own.",
         default=TIMEOUT_MINUTES,
         aws_names=("glue_timeout",),
     ),

@@ -66,8 +66,8 @@ def _backend_of(item):
 
 def _is_named_by(marker, item):
     # Kubernetes is the jobs back end with another provider.
-    name = {"kubernetes": "jobs"}.get(_backend_of(item), _backend_of(item))
-    return any(name in each.args for each in item.iter_markers(marker))
+    names = {"kubernetes", "jobs"} if _backend_of(item) == "kubernetes" else {_backend_of(item)}
+    return any(names & set(each.args) for each in item.iter_markers(marker))
 
 
 def _applies(item):

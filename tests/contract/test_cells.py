@@ -45,10 +45,14 @@ def test_literals_are_assigned_on_both_sides(session):
 
 
 @pytest.mark.on_glue
-def test_an_interrupt_ends_the_cell_and_keeps_variables(session, tmp_path):
+def test_an_interrupt_ends_the_cell_and_keeps_variables(session, backend, tmp_path):
     session.run("import time\nkept = sum([7])")
-    cell = session.start(f"os.mkdir({str(tmp_path / 'begun')!r}); time.sleep(300)")
-    wait_until((tmp_path / "begun").exists)
+    if backend == "glue":  # which shows nothing until a cell ends
+        cell = session.start(f"os.mkdir({str(tmp_path / 'begun')!r}); time.sleep(300)")
+        wait_until((tmp_path / "begun").exists)
+    else:
+        cell = session.start("print('begun', flush=True); time.sleep(300)")
+        session.wait_for(lambda: cell.stdout)
     session.interrupt()
     assert session.finish(cell, 60).ename == "KeyboardInterrupt"
     assert session.evaluate("kept") == 7

@@ -4,6 +4,9 @@ import pytest
 
 pytestmark = [pytest.mark.not_on("memory"), pytest.mark.soak_on("jobs")]
 
+# A folder that a cell makes is only on the head, and pods share no disk.
+ON_ONE_DISK = pytest.mark.not_on("kubernetes")
+
 SECRET = "pw-0f3a9c-not-for-logs"
 SEARCH_RAYS_FILES = f"""
 def mentions_secret():
@@ -60,6 +63,7 @@ def outer():
 
 
 @pytest.mark.full
+@ON_ONE_DISK
 def test_ray_data_follows_a_change_within_a_cell(session):
     session.run("""
 os.mkdir("sub")
@@ -75,6 +79,7 @@ rows.map(lambda row: {"id": row["id"] * int(os.environ["FACTOR"])}).write_csv("o
 
 
 @pytest.mark.full
+@ON_ONE_DISK
 def test_reloaded_modules_reach_tasks_and_training_workers(session):
     session.run("%load_ext autoreload\n%autoreload 2\nwrite_module('edited', 1)\nimport edited")
     both = "%%distributed\nedited.value(), in_task(edited.value), os.getenv('LASTS')"

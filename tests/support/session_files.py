@@ -51,9 +51,14 @@ def look():
     return seasoning.VERSION
 """
     assert notebook.evaluate("on_every_node(look)", ON_EVERY_NODE + look) == [None, None]
-    for version in ("1.0", "2.0"):
-        build_wheel(folder, "seasoning", version)
-        notebook.run(f"%pip install --no-index -f {folder} seasoning=={version}")
-        assert notebook.evaluate("on_every_node(look)") == [version, version]
+    # The nodes may share no disk with the notebook.
+    notebook.run(f"%working_dir {folder}")
+    try:
+        for version in ("1.0", "2.0"):
+            build_wheel(folder / "wheels", "seasoning", version)
+            notebook.run(f"%pip install --no-index -f wheels seasoning=={version}")
+            assert notebook.evaluate("on_every_node(look)") == [version, version]
+    finally:
+        notebook.run('%working_dir ""')
     assert notebook.evaluate("look()") == "2.0"
     assert notebook.fail("%pip install --no-index no-such-package").ename == "PackageError"

@@ -42,10 +42,10 @@ class JobsBackend:
         self.place = provider.place
 
     def start(self, spec: SessionSpec, listener: Listener) -> Channel:
-        with _faults_as_errors(), tempfile.TemporaryDirectory() as folder:
+        with tempfile.TemporaryDirectory() as folder:
             # A mistake in these must show before a cluster is made.
             requirements = resolve_wheels(spec.requirements, self._settings, Path(folder))
-            with self._provider.create(spec, listener) as cluster:
+            with _faults_as_errors(), self._provider.create(spec, listener) as cluster:
                 return self._start_job(cluster, replace(spec, requirements=requirements), listener)
 
     def attach(self, session_id: str, listener: Listener) -> Channel:
@@ -140,9 +140,10 @@ class JobsBackend:
 
 @contextlib.contextmanager
 def _faults_as_errors() -> Iterator[None]:
+    """A reply names the error's class, and the providers' own kinds are not public."""
     try:
         yield
-    except LinkBroken as fault:
+    except (LinkBroken, ClusterError) as fault:
         raise ClusterError(str(fault)) from None
 
 

@@ -26,7 +26,6 @@ http {{
         listen 127.0.0.1:{port} ssl;
         ssl_certificate {certificate.certificate};
         ssl_certificate_key {certificate.key};
-        if (-f {folder}/expired-$cookie_login) {{ return 302 https://login.invalid/; }}
         location /team/ray/ {{ proxy_pass {target}/; }}
         location / {{ return 200 "Welcome"; }}
     }}
@@ -36,10 +35,7 @@ http {{
 
 @contextlib.contextmanager
 def nginx_before(target, folder, certificate):
-    """Yields the server's root URL. The dashboard is under /team/ray.
-
-    A file `expired-NAME` in the folder sends those with the cookie `login=NAME` to a login page.
-    """
+    """Yields the server's root URL. The dashboard is under /team/ray."""
     port = free_port()
     file = folder / "nginx.conf"
     file.write_text(

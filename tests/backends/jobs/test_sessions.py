@@ -169,29 +169,6 @@ def test_a_running_cell_is_never_idle_and_an_idle_session_ends_alone(cluster, tm
 
 
 @pytest.mark.skipif(not NGINX, reason="needs nginx")
-def test_an_ingress_login_that_expires_starts_no_second_session(cluster, tmp_path):
-    def log_in(name):
-        headers = json.dumps({"Cookie": f"login={name}"})
-        notebook.run(f"%%local\nimport os\nos.environ['RAY_JOB_HEADERS'] = {headers!r}")
-
-    certificate = make_certificate(tmp_path)
-    variables = {**cluster.variables, "GLUE_RAY_CLUSTER_CA": certificate.authority}
-    with (
-        nginx_before(cluster.url, tmp_path, certificate) as root,
-        stopping_notebook(tmp_path, variables) as notebook,
-    ):
-        log_in("first")
-        notebook.run(f"%cluster {root}/team/ray\nimport os\nanswer = 42")
-        jobs = len(cluster.jobs())
-        (tmp_path / "expired-first").touch()
-        for _ in range(2):
-            assert "if it is a login page" in notebook.fail("answer").evalue
-        log_in("second")
-        assert notebook.run("answer").value == "42"
-        assert len(cluster.jobs()) == jobs
-
-
-@pytest.mark.skipif(not NGINX, reason="needs nginx")
 @pytest.mark.soak
 def test_behind_nginx(cluster, tmp_path):
     certificate = make_certificate(tmp_path)

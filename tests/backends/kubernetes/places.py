@@ -112,8 +112,9 @@ def kubernetes(folder):
 
 @contextlib.contextmanager
 def running_kubernetes(folder):
-    """Yields the environment variables that give a `glue_ray` kernel two pods."""
+    """Yields the environment variables that give a `glue_ray` kernel two pods of 8 CPUs."""
     with kubernetes(folder) as place:
         namespace = place.new_namespace()
-        yield {**namespace.variables, "GLUE_RAY_MIN_WORKERS": "2"}
+        pods = {"GLUE_RAY_MIN_WORKERS": "2", "GLUE_RAY_WORKER_TYPE": "cpu=8,memory=8Gi"}
+        yield {**namespace.variables, **pods}
         namespace.assert_clean()
