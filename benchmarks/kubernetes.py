@@ -18,7 +18,7 @@ from benchmarks.kernels import ONE_NODE, timed_cell
 from tests.backends.kubernetes.places import Namespace, kubernetes
 from tests.support.notebook import Notebook
 
-_STARTS = 5
+_STARTS = 3
 
 
 def seconds_added(notebook: Notebook, namespace: Namespace) -> tuple[float, float]:
