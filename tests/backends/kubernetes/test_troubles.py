@@ -117,7 +117,7 @@ def test_a_start_shows_the_queue_and_the_pull(notebook, namespace, kubernetes):
 
     # This is all that Kueue does to a RayJob.
     namespace.objects.patch("rayjobs", job["metadata"]["name"], {"spec": {"suspend": True}})
-    kubernetes.standin.unwatched.clear()
+    kubernetes.standin.unwatched.remove(namespace.name)
     notebook.wait_for(lambda: "Queued: waiting for Kueue" in result.text, 60, result)
     assert [each["state"] for each in glue_ray(namespace.variables, "sessions")] == ["QUEUED"]
     namespace.objects.patch("rayjobs", job["metadata"]["name"], {"spec": {"suspend": False}})

@@ -174,7 +174,7 @@ def test_aws_settings_alone_start_a_local_session_and_never_call_aws(tmp_path, e
             assert "on this machine" in first.text
             assert "line 5" in first.traceback
             (notice,) = (line for line in first.stderr.splitlines() if "no effect" in line)
-            assert "%iam_role, %glue_version, %worker_type, %connections" in notice
+            assert "%iam_role, %glue_version, %connections, %worker_type" in notice
             assert notebook.evaluate("os.environ['AWS_REGION']") == "eu-west-1"
             notebook.run("%status\n%list_sessions\n%stop_session")
         aws.setblocking(False)
