@@ -1,14 +1,11 @@
 """A session that the released code started and kept, taken over by today's. It starts Ray."""
 
-import io
-import subprocess
-import zipfile
 from pathlib import Path
 
 import pytest
 
 import glue_ray_magics
-from tests.released.examples import COMMIT
+from tests.released.package import ABSENT, unpack_released
 
 pytestmark = pytest.mark.full
 
@@ -34,14 +31,7 @@ print([each.numpy().tolist() for each in model.optimizer.variables])
 
 @pytest.fixture
 def released_code(tmp_path_factory):
-    command = ["git", "-C", Path(__file__).parents[2], "archive", "--format=zip", COMMIT]
-    try:
-        archive = subprocess.run([*command, "glue_ray_magics"], capture_output=True, check=True)
-    except (OSError, subprocess.CalledProcessError):
-        pytest.skip(f"this copy of the project has no git history that holds commit {COMMIT}")
-    folder = tmp_path_factory.mktemp("released").resolve()
-    zipfile.ZipFile(io.BytesIO(archive.stdout)).extractall(folder)
-    return folder
+    return unpack_released(tmp_path_factory.mktemp("released")) or pytest.skip(ABSENT)
 
 
 def test_todays_notebook_takes_over_a_released_session(released_code, open_notebook, traces):
