@@ -1,5 +1,6 @@
 """The manual's snippets, and the links between its pages."""
 
+import importlib.util
 import re
 
 import pytest
@@ -15,11 +16,13 @@ def run_snippets(notebook, page):
 
 
 @pytest.mark.full
-def test_the_quick_start_trains_a_model(open_notebook):
+@pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs PyTorch")
+def test_the_quick_start_trains_a_model_in_keras_and_in_pytorch(open_notebook):
     notebook = open_notebook()
     run_snippets(notebook, "README.md")
     losses = notebook.evaluate("history.history['loss']")
     assert losses[-1] < losses[0] / 2
+    assert notebook.evaluate("(net(rows).ravel() - rows.sum(1)).abs().mean().item()") < 0.2
 
 
 @pytest.mark.soak
