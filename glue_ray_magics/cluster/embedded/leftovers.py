@@ -12,6 +12,7 @@ import psutil
 
 from glue_ray_magics.common.local_sessions import (
     FOLDER_PREFIX,
+    LOCK_FILE,
     MARKER,
     Record,
     RecordState,
@@ -25,8 +26,11 @@ _RAY_LOG_BYTES = 2**17
 _KILL_SECONDS = 5.0
 
 
-def clear_away(record: Record, spare: set[int]) -> None:
-    """End the session's processes, but for those in `spare`, and remove its folder."""
+def clear_away(record: Record, spare: set[int], *, leave_lock: bool = False) -> None:
+    """End the session's processes, but for those in `spare`, and remove its folder.
+
+    The lock goes last, since a notebook takes its absence to mean that all is gone.
+    """
     folder = Path(record.folder)
     if not folder.name.startswith(FOLDER_PREFIX):
         return
@@ -38,7 +42,14 @@ def clear_away(record: Record, spare: set[int]) -> None:
         time.sleep(0.02)
     with contextlib.suppress(OSError):
         _keep_ray_logs(folder / "ray" / "session" / "logs", record.log_folder)
-    shutil.rmtree(folder, ignore_errors=True)
+    with contextlib.suppress(OSError):
+        for entry in [each for each in folder.iterdir() if each.name != LOCK_FILE]:
+            if entry.is_dir() and not entry.is_symlink():
+                shutil.rmtree(entry, ignore_errors=True)
+            else:
+                entry.unlink(missing_ok=True)
+    if not leave_lock:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def mark_failed(key: str, reason: str) -> None:

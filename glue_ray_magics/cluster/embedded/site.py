@@ -154,7 +154,8 @@ class EmbeddedSite:
             SessionLog(self.log_folder).write(errors)
         state = RecordState.FAILED if ending.failed else RecordState.STOPPED
         self._update(state=state, reason=ending.reason)
-        clear_away(self._record, spare={os.getpid(), self._reaper})
+        has_reaper = os.getppid() == self._reaper  # which is the last to go, and takes the lock
+        clear_away(self._record, spare={os.getpid(), self._reaper}, leave_lock=has_reaper)
         # On a full disk there may only now be room for the record.
         self._update()
 
