@@ -18,7 +18,8 @@ ONE_POD = {"GLUE_RAY_NUMBER_OF_WORKERS": "1"}
 
 
 def test_a_kept_session_is_closed_to_others_and_found_from_another_machine(namespace, tmp_path):
-    variables = {**namespace.variables, **ONE_POD}
+    # The first machine keeps its note of the session, which other tests must not find.
+    variables = {**namespace.variables, **ONE_POD, "XDG_STATE_HOME": str(tmp_path / "machine")}
     with Notebook(tmp_path, variables) as first:
         first.run('%%tags\n{"team": "vision", "cost centre": "a/b", "api_key": "hunter2"}')
         started = first.run("%keep_session\nanswer = 42\nopen('model.txt', 'w').close()")
