@@ -122,7 +122,9 @@ class Worker:
         return self._workspace.values(self._shell.format)
 
     def hold(self) -> int:
-        return self._rank.gate.hold()
+        begun = self._rank.gate.hold()
+        self._rank.outbox.give_up_receipts()
+        return begun
 
     def stop_at(self, step: int) -> None:
         with self._interrupt_lock:
