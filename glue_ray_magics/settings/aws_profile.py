@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import configparser
+import functools
 import os
 from collections.abc import Mapping
 
@@ -18,10 +19,9 @@ def read_profile(name: str, environment: Mapping[str, str]) -> dict[str, str]:
 
 
 def _read(path: str, sections: list[str]) -> dict[str, str]:
-    parser = configparser.RawConfigParser(strict=False, inline_comment_prefixes=("#",))
     try:
         with open(os.path.expanduser(path), encoding="utf-8-sig", errors="replace") as file:
-            parser.read_file(file)
+            parser = _parsed(file.read())
     except (configparser.Error, OSError):
         return {}
     return {
@@ -30,3 +30,10 @@ def _read(path: str, sections: list[str]) -> dict[str, str]:
         if parser.has_section(section)
         for key, value in parser.items(section)
     }
+
+
+@functools.lru_cache(maxsize=2)  # Settings are looked up before every cell.
+def _parsed(text: str) -> configparser.RawConfigParser:
+    parser = configparser.RawConfigParser(strict=False, inline_comment_prefixes=("#",))
+    parser.read_string(text)
+    return parser

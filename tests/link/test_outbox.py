@@ -19,22 +19,31 @@ def post_all_that_may_go(outbox):
     return loads
 
 
-def seconds_of_each_round(outbox, bytes_per_second, rounds):
-    """The posts of a round share the line, which also takes 60 ms there and back."""
+def seconds_of_each_round(outbox, bytes_per_second, rounds, round_trip=0.06):
+    """The posts of a round share the line. A small request goes first, as in a transfer."""
+    outbox.add(b"open", more=False)
+    outbox.on_posted(outbox.take(0), round_trip)
     for _ in range(rounds):
         outbox.clear()
         outbox.add(bytes(13 * 2**20), more=False)
         loads = post_all_that_may_go(outbox)
-        seconds = 0.06 + sum(load.size for load in loads) / bytes_per_second
+        seconds = round_trip + sum(load.size for load in loads) / bytes_per_second
         for load in loads:
             outbox.on_posted(load, seconds)
         outbox.on_acknowledged(1, 2**40)
         yield seconds, loads
 
 
-def test_a_fast_line_is_soon_full():
-    *_, (_, loads) = seconds_of_each_round(Outbox(CAPACITY), 1e8, rounds=3)
+def test_a_long_fast_line_is_soon_full():
+    *_, (_, loads) = seconds_of_each_round(Outbox(CAPACITY), 2e8, rounds=12, round_trip=0.3)
     assert [load.size for load in loads] == [CAPACITY.payload_bytes] * CAPACITY.posts_at_once
+
+
+@pytest.mark.parametrize("round_trip", [0.002, 0.03, 0.06])
+def test_a_line_gets_what_it_holds_and_little_more(round_trip):
+    *_, (_, loads) = seconds_of_each_round(Outbox(CAPACITY), 1e8, 12, round_trip)
+    held = 1e8 * round_trip / CAPACITY.payload_bytes
+    assert max(2, held) <= len(loads) <= 2 * held + 2
 
 
 @pytest.mark.parametrize("bytes_per_second", [2e4, 2e5, 2e6])
@@ -45,9 +54,9 @@ def test_on_a_slow_line_no_post_takes_long_enough_to_look_like_silence(bytes_per
 
 def test_a_line_that_slows_down_gets_less():
     outbox = Outbox(CAPACITY)
-    list(seconds_of_each_round(outbox, 1e8, rounds=10))
+    list(seconds_of_each_round(outbox, 1e8, rounds=12, round_trip=0.2))
     first, *later = (seconds for seconds, _ in seconds_of_each_round(outbox, 1e6, rounds=4))
-    assert first > 10
+    assert first > 4
     assert max(later) < 2
 
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Protocol
+from urllib.parse import urlencode
 
 import requests
 from requests.adapters import HTTPAdapter
@@ -17,7 +18,7 @@ Seconds = tuple[float, float]  # to connect, and between bytes of the answer
 
 REQUESTS_AT_ONCE = 16
 USUAL_SECONDS = (10.0, 15.0)
-_BLOCK_BYTES = 2**18
+_BLOCK_BYTES = 2**19  # a piece from TLS fits in one
 
 
 class Refused(ClusterError):
@@ -74,22 +75,31 @@ def send(
     url: str,
     seconds: Seconds,
     body: bytes | list[Bytes] = b"",
+    *,
+    headers: Mapping[str, str] | None = None,
+    params: Mapping[str, object] | None = None,
+    json: object = None,
     **more: Any,
 ) -> requests.Response:
-    """Raises OSError, which requests' own errors are. `more` goes to requests."""
+    """Raises OSError, which requests' own errors are. `more` goes to `Session.send`."""
     pieces = body if isinstance(body, list) else [body]
     blocks = _Blocks(pieces)
     data: Any = blocks if len(blocks) > 2**16 else b"".join(pieces) or None
+    # `Session.request` would spend a third of a poll's CPU on merging settings that we never use.
+    request = requests.PreparedRequest()
+    request.prepare(
+        method,
+        f"{url}?{urlencode(params)}" if params else url,
+        {**http.headers, **(headers or {})},
+        data=data,
+        json=json,
+        cookies=http.cookies.copy(),
+    )
 
     def attempt() -> requests.Response:
-        return http.request(
-            method,
-            url,
-            data=data,
-            timeout=seconds,
-            # Following a redirect would hand our headers to whoever it names.
-            allow_redirects=False,
-            **more,
+        # Following a redirect would hand our headers to whoever it names.
+        return http.send(
+            request, timeout=seconds, allow_redirects=False, proxies=http.proxies, **more
         )
 
     try:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import deque
 from dataclasses import dataclass
 
@@ -13,6 +14,8 @@ _LEAST_BUDGET_BYTES = 2**16
 _MOST_GROWTH = 16
 _GOOD_POST_SECONDS, _SLOW_POST_SECONDS = 1.5, 2.0
 _SHORT_POSTS_AT_ONCE = 2
+_POSTS_THAT_KEEP_RAY_BUSY = 2
+_HEADROOM = 2  # so that a line which could hold more soon shows it
 
 
 @dataclass(frozen=True)
@@ -41,7 +44,8 @@ class Outbox:
 
     Every request costs the same few milliseconds, so it makes few and full records. Its budget of
     bytes under way follows the line's speed: on a slow one, many large posts at once would each
-    take long enough to look like silence.
+    take long enough to look like silence. It also follows the line's length: what the line does not
+    hold waits in Ray's dashboard, whose copying then costs more.
     """
 
     def __init__(self, capacity: Capacity) -> None:
@@ -51,6 +55,8 @@ class Outbox:
         self.posts_under_way = 0
         self._bytes_under_way = 0
         self._budget = _FIRST_BUDGET_BYTES
+        self._round_trip = math.inf  # of the latest small post that had the line to itself
+        self._bytes_on_line = 0.0
         self._more_is_coming = False
         self._taken_bytes = self._consumed_bytes = 0
         self._unreceived: deque[int] = deque()  # numbers of records with a payload
@@ -76,7 +82,8 @@ class Outbox:
             return 0
         window = self._consumed_bytes + self.capacity.window_bytes - self._taken_bytes
         size = min(self.size, window, self._full_size())
-        if self._bytes_under_way + size > self._budget:
+        useful = _HEADROOM * self._bytes_on_line + _POSTS_THAT_KEEP_RAY_BUSY * self._full_size()
+        if self._bytes_under_way + size > min(self._budget, useful):
             return 0
         may_fill = self._more_is_coming or self.posts_under_way >= _SHORT_POSTS_AT_ONCE
         return 0 if may_fill and size < self._full_size() else size
@@ -107,6 +114,10 @@ class Outbox:
             growth = _GOOD_POST_SECONDS / max(seconds, _GOOD_POST_SECONDS / _MOST_GROWTH)
             fitting = max(int(load.bytes_under_way * growth), _LEAST_BUDGET_BYTES)
             self._budget = fitting if seconds > _SLOW_POST_SECONDS else max(fitting, self._budget)
+            share_on_line = self._round_trip / seconds if seconds > self._round_trip else 1
+            self._bytes_on_line = load.bytes_under_way * share_on_line
+        elif load.bytes_under_way < _LEAST_BUDGET_BYTES:
+            self._round_trip = seconds
 
     def on_acknowledged(self, records: int, consumed_bytes: int) -> bool:
         """Whether the other side has received a payload since it last said."""

@@ -12,8 +12,9 @@ import threading
 import time
 from dataclasses import dataclass
 
-_UPLOADING_SECONDS = 0.4
+_UPLOADING_SECONDS = 0.5
 _RUNNING_DRY_SECONDS = 0.1  # the sender may be waiting for answers before it writes more
+_CATCHING_UP_SECONDS = 0.015  # a look sooner than this after an upload finds nothing
 _ANNOUNCED_SECONDS = 0.1  # between looks, only in case an announcement is missed
 _LIVELY_SECONDS = 0.2  # after more quiet than this, the other side may be waiting to be woken
 _LEAST_ANSWER_SECONDS, _FIRST_ANSWER_SECONDS, _MOST_ANSWER_SECONDS = 0.002, 0.015, 0.04
@@ -68,8 +69,11 @@ class Looks:
 
     def wake(self) -> None:
         """The other side may have posted."""
-        self._slowest = max(self._pace.slowest, self._pace.slowest_if_woken)
-        self.look_now()
+        with self._changed:
+            self._slowest = max(self._pace.slowest, self._pace.slowest_if_woken)
+            # While posts are announced, a look now would only slow the read that has woken us.
+            is_announced = time.monotonic() < self._announced_until
+            self._look_within(_ANNOUNCED_SECONDS if is_announced else 0)
 
     def announce(self) -> None:
         """The other side has posted, and its next posts will probably be announced too."""
@@ -110,7 +114,7 @@ class Looks:
             self._uploads -= is_large
             self._last_request = self._last_data
             if not self._uploads and not (self._was_lively and self._appointment):
-                self._look_within(0)
+                self._look_within(_CATCHING_UP_SECONDS if is_large else 0)
 
     def _look_within(self, seconds: float) -> None:
         self._appointment = min(self._appointment or math.inf, time.monotonic() + seconds)
@@ -126,7 +130,8 @@ class Looks:
         if self._uploads:
             return _UPLOADING_SECONDS
         pace, now = self._pace, time.monotonic()
-        is_answered = self._was_lively and self._found_data and self._looks_since_request == 1
+        is_prompt = self._was_lively and 1 <= self._looks_since_request <= _NEAR_MISS_LOOKS
+        is_answered = is_prompt and self._found_data
         pause = max(
             pace.fastest,
             _ANNOUNCED_SECONDS if now < self._announced_until else 0,

@@ -7,6 +7,7 @@ cluster. The notebook is the TLS server, since only it is sure to be able to mak
 
 from __future__ import annotations
 
+import functools
 import io
 import ssl
 import threading
@@ -17,6 +18,7 @@ from glue_ray_magics.link.dashboard.record_stream import RecordStream
 from glue_ray_magics.link.frames import Frame, LinkBroken, read_frame
 
 _SLICE_BYTES = 2**18  # small enough to stay in the processor's cache
+_LARGE_FRAME_BYTES = 2**21
 
 
 def new_context(*, server: bool) -> ssl.SSLContext:
@@ -87,6 +89,8 @@ class TlsConnection:
         left = sum(map(len, pieces))
         if left < _SLICE_BYTES:
             pieces = [memoryview(b"".join(pieces))]
+        elif left > _LARGE_FRAME_BYTES:
+            _let_buffers_be_reused()
         for piece in pieces:
             for start in range(0, len(piece), _SLICE_BYTES):
                 try:
@@ -108,18 +112,20 @@ class TlsConnection:
             self._incoming.write(sealed)
 
     def _read_into(self, target: memoryview) -> int:
+        if len(target) > _LARGE_FRAME_BYTES:
+            _let_buffers_be_reused()
         while not (size := self._decrypt_into(target)):
             self._feed()
         return size
 
     def _decrypt_into(self, target: memoryview) -> int:
-        size = 0
+        size, wanted = 0, len(target)
+        # OpenSSL gives at most 16 KB at a time. With a buffer, the result is a count.
+        read = cast("Callable[[int, memoryview], int]", self._tls.read)
         try:
             with self._using_tls:
-                while size < len(target):
-                    # OpenSSL gives at most 16 KB at a time. With a buffer, the result is a count.
-                    count = cast(int, self._tls.read(len(target) - size, cast(Any, target[size:])))
-                    if not count:
+                while size < wanted:
+                    if not (count := read(wanted - size, target[size:])):
                         raise LinkBroken("the other side closed the connection")
                     size += count
         except ssl.SSLWantReadError:
@@ -127,6 +133,16 @@ class TlsConnection:
         except ssl.SSLError as error:
             raise LinkBroken(f"the data was changed on its way: {error}") from error
         return size
+
+
+@functools.cache
+def _let_buffers_be_reused() -> None:
+    """Otherwise half of a transfer's buffers go back to the system, and fault in again.
+
+    glibc keeps free memory up to twice the largest block that it has seen freed, as it would after
+    any NumPy array of this size. See M_MMAP_THRESHOLD in mallopt(3).
+    """
+    bytes(16 * 2**20)
 
 
 class _RawReader(io.RawIOBase):

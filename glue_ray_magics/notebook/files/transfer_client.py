@@ -15,7 +15,8 @@ from glue_ray_magics.link.calls import Caller
 from glue_ray_magics.link.errors import GlueRayError, TransferError
 from glue_ray_magics.transfer.chunks import Sink, Source
 
-_LEAST_IN_FLIGHT, _MOST_IN_FLIGHT = 4, 14
+_LEAST_IN_FLIGHT, _MOST_IN_FLIGHT = 4, 28
+_MORE_FOR_AN_ARRIVAL = 3
 _PROMPT_SECONDS = 0.05
 _RECENT_SECONDS = 0.7
 _ATTEMPTS = 3
@@ -78,7 +79,7 @@ class _Flight:
     """
 
     def __init__(self) -> None:
-        self._arrivals: deque[float] = deque(maxlen=_MOST_IN_FLIGHT - _LEAST_IN_FLIGHT)
+        self._arrivals: deque[float] = deque(maxlen=_MOST_IN_FLIGHT)
 
     def on_arrival(self, seconds_taken: float) -> None:
         # One that took no time shows that the line is short, and more would only cost memory.
@@ -87,7 +88,8 @@ class _Flight:
 
     def allowed(self) -> int:
         since = time.monotonic() - _RECENT_SECONDS
-        return _LEAST_IN_FLIGHT + sum(each > since for each in self._arrivals)
+        recent = sum(each > since for each in self._arrivals)
+        return min(_LEAST_IN_FLIGHT + _MORE_FOR_AN_ARRIVAL * recent, _MOST_IN_FLIGHT)
 
 
 def _move_chunks(
