@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -27,6 +28,14 @@ class SessionSummary:
     def __post_init__(self) -> None:
         # Glue, and the record of an earlier release, hold them in clear.
         self.tags = redact_tags(self.tags)
+
+
+def stored_tags(text: str) -> dict[str, str]:
+    """Tags from a cluster's own record of a session. Someone may have edited that."""
+    try:
+        return {str(key): str(value) for key, value in json.loads(text).items()}
+    except (ValueError, AttributeError):
+        return {}
 
 
 @dataclass

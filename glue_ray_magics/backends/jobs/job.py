@@ -14,7 +14,7 @@ from glue_ray_magics.backends.agent_channel import session_ended
 from glue_ray_magics.backends.jobs.dashboard import Dashboard
 from glue_ray_magics.backends.jobs.dial import dial
 from glue_ray_magics.backends.jobs.source import source_archive
-from glue_ray_magics.common.redact import redact, redact_value
+from glue_ray_magics.common.redact import redact, redact_tags
 from glue_ray_magics.link.connection import Connection
 from glue_ray_magics.link.dashboard.wire import (
     LINK_VERSION,
@@ -56,7 +56,6 @@ class Job:
         """Anyone with the dashboard can read a job's description, so the spec is not in it."""
         self._dashboard.put_package(self._names.source, source_archive())
         python = '"$(command -v python || command -v python3)"'
-        shown_tags = {name: redact_value(name, value) for name, value in tags.items()}
         self._dashboard.submit(
             {
                 "submission_id": self.id,
@@ -74,7 +73,7 @@ class Job:
                 },
                 "metadata": {
                     SESSION_KEY: self.session_id,
-                    TAGS_KEY: json.dumps(shown_tags),
+                    TAGS_KEY: json.dumps(redact_tags(tags)),
                     _LINK_KEY: str(LINK_VERSION),
                 },
             }

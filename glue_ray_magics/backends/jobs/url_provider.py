@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import json
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,7 +13,7 @@ from glue_ray_magics.backends.jobs.job import SESSION_KEY, TAGS_KEY, Job, has_en
 from glue_ray_magics.backends.jobs.provider import Cluster
 from glue_ray_magics.backends.jobs.url_route import UrlRoute
 from glue_ray_magics.link.spec import SessionSpec
-from glue_ray_magics.session.backend import Finding, Listener, SessionSummary
+from glue_ray_magics.session.backend import Finding, Listener, SessionSummary, stored_tags
 
 _LISTED_ENDED_SESSIONS = 20
 
@@ -65,16 +64,12 @@ class UrlProvider:
 
 def _summary(dashboard: Dashboard, details: dict[str, Any]) -> SessionSummary:
     session_id, status = details["metadata"][SESSION_KEY], details["status"]
-    try:
-        tags = {str(k): str(v) for k, v in json.loads(details["metadata"][TAGS_KEY]).items()}
-    except (KeyError, ValueError, AttributeError):
-        tags = {}
     ended = has_ended(details)
     return SessionSummary(
         session_id,
         state={"PENDING": "STARTING", "SUCCEEDED": "STOPPED"}.get(status, status),
         created=(details.get("start_time") or 0) / 1000,
-        tags=tags,
+        tags=stored_tags(details["metadata"].get(TAGS_KEY, "")),
         ended=ended,
         reason=Job(dashboard, session_id).reason(details) if ended else "",
     )

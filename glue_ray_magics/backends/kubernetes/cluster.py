@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import contextlib
+import math
 import time
 from collections.abc import Iterator
 
@@ -27,6 +28,7 @@ from glue_ray_magics.link.frames import LinkBroken
 from glue_ray_magics.session.backend import Listener
 
 _DASHBOARD_SECONDS = 60.0
+_REFUSAL_SECONDS = 5.0  # between reads of the RayJob, however many pods are changing
 
 
 class OwnCluster(Cluster):
@@ -43,6 +45,8 @@ class OwnCluster(Cluster):
         self._told: set[str] = set()
         self._head: Pod | None = None
         self._route: PodRoute | None = None
+        self._dashboard: Dashboard | None = None
+        self._pod_refusal, self._refusal_read_at = "", -math.inf
 
     def wait_until_ready(self, listener: Listener, minutes: float) -> None:
         self._pods.start()
@@ -74,8 +78,10 @@ class OwnCluster(Cluster):
             raise
 
     def dashboard(self) -> Dashboard:
-        self._route = self._route or self._new_route()
-        return Dashboard(self._route)
+        if not self._dashboard:
+            self._route = self._new_route()
+            self._dashboard = Dashboard(self._route)
+        return self._dashboard
 
     def watch(self, listener: Listener) -> None:
         self._listener = listener
@@ -167,8 +173,11 @@ class OwnCluster(Cluster):
         workers = [pod for pod in self._pods.pods if not pod.is_head]
         troubles = [trouble for pod in workers if (trouble := pod.obstacle())]
         # A pod that a quota keeps the autoscaler from adding shows only in the RayJob.
-        record = self._jobs.again(self._record)
-        troubles += [refused_pod(record.pod_refusal)] if record and record.pod_refusal else []
+        if time.monotonic() - self._refusal_read_at > _REFUSAL_SECONDS:
+            record = self._jobs.again(self._record)
+            self._pod_refusal = record.pod_refusal if record else ""
+            self._refusal_read_at = time.monotonic()
+        troubles += [refused_pod(self._pod_refusal)] if self._pod_refusal else []
         news |= {trouble.next_step: trouble for trouble in troubles}
         for key, trouble in news.items():
             if key not in self._told:

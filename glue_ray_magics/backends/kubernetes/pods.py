@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from enum import IntEnum
 
+from glue_ray_magics.backends.kubernetes.api_object import ApiObject
 from glue_ray_magics.common.redact import redact
 from glue_ray_magics.link.frames import Json
 
@@ -39,27 +40,12 @@ class Trouble:
         return f"{self.cause[0].upper()}{self.cause[1:]}. {self.next_step}"
 
 
-@dataclass(frozen=True)
-class Pod:
+class Pod(ApiObject):
     """A pod as the API server gave it."""
-
-    body: Json
-
-    @property
-    def name(self) -> str:
-        return str(self.body["metadata"]["name"])
-
-    @property
-    def uid(self) -> str:
-        return str(self.body["metadata"]["uid"])
 
     @property
     def is_head(self) -> bool:
-        return bool(self.body["metadata"].get("labels", {}).get("ray.io/node-type") == "head")
-
-    @property
-    def is_leaving(self) -> bool:
-        return "deletionTimestamp" in self.body["metadata"]
+        return self._mark("labels", "ray.io/node-type") == "head"
 
     @property
     def image(self) -> str:
@@ -144,10 +130,6 @@ class Pod:
     @property
     def _label(self) -> str:
         return f"the {'head' if self.is_head else 'worker'} pod {self.name}"
-
-    @property
-    def _status(self) -> Json:
-        return dict(self.body.get("status") or {})
 
     @property
     def _containers(self) -> list[Json]:

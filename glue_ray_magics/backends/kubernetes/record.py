@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import json
-from dataclasses import dataclass
 from datetime import datetime
 
 from glue_ray_magics.backends.kubernetes import marks
+from glue_ray_magics.backends.kubernetes.api_object import ApiObject
 from glue_ray_magics.backends.kubernetes.watchdog import NO_SESSION
 from glue_ray_magics.common.redact import redact
 from glue_ray_magics.link.dashboard.wire import LoggedEnding
-from glue_ray_magics.link.frames import Json
-from glue_ray_magics.session.backend import SessionSummary
+from glue_ray_magics.session.backend import SessionSummary, stored_tags
 
 _REASONS = {
     "DeadlineExceeded": "it reached its %timeout",
@@ -19,19 +17,8 @@ _REASONS = {
 }
 
 
-@dataclass(frozen=True)
-class Record:
+class Record(ApiObject):
     """A RayJob as the API server gave it."""
-
-    body: Json
-
-    @property
-    def name(self) -> str:
-        return str(self.body["metadata"]["name"])
-
-    @property
-    def uid(self) -> str:
-        return str(self.body["metadata"]["uid"])
 
     @property
     def session_id(self) -> str:
@@ -65,12 +52,8 @@ class Record:
         return bool(self.body["spec"].get("suspend")) or self.phase.startswith("Suspend")
 
     @property
-    def is_being_deleted(self) -> bool:
-        return "deletionTimestamp" in self.body["metadata"]
-
-    @property
     def has_ended(self) -> bool:
-        return self.is_being_deleted or self.phase in ("Complete", "Failed", "ValidationFailed")
+        return self.is_leaving or self.phase in ("Complete", "Failed", "ValidationFailed")
 
     @property
     def missed_its_start(self) -> bool:
@@ -114,11 +97,7 @@ class Record:
         return _REASONS.get(self._status.get("reason", ""), f"its RayJob failed: {last_lines}")
 
     def summary(self) -> SessionSummary:
-        try:
-            listed = json.loads(self._mark("annotations", marks.TAGS_ANNOTATION))
-            tags = {str(key): str(value) for key, value in listed.items()}
-        except (ValueError, AttributeError):
-            tags = {}
+        tags = stored_tags(self._mark("annotations", marks.TAGS_ANNOTATION))
         if self.has_ended:
             state = "FAILED" if self.phase.endswith("Failed") else "STOPPED"
         else:
@@ -126,13 +105,6 @@ class Record:
             state = "RUNNING" if self.phase == "Running" else state
         reason = self.reason if self.has_ended else ""
         return SessionSummary(self.session_id, state, self.created, tags, self.has_ended, reason)
-
-    @property
-    def _status(self) -> Json:
-        return dict(self.body.get("status") or {})
-
-    def _mark(self, kind: str, key: str) -> str:
-        return str(self.body["metadata"].get(kind, {}).get(key, ""))
 
 
 def _unix_time(text: str) -> float:

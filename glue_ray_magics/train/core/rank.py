@@ -73,8 +73,6 @@ class Outbox:
         self._changed = threading.Condition()
         self._numbers = itertools.count()
         self._answers = Mailbox()
-        self._awaited_receipt: int | None = None
-        self.waits_for_receipts = True
 
     def send(self, event: Event) -> None:
         with self._changed:
@@ -83,20 +81,6 @@ class Outbox:
 
     def ask(self, event: Event) -> Any:
         return self.ask_later(event)()
-
-    def hand_over(self, event: Event) -> None:
-        """Waits until the session has it, unless the cell is being stopped."""
-        self._awaited_receipt = number = next(self._numbers)
-        self.send(Question(number, event))
-        if self.waits_for_receipts:
-            self._answers.take(number)
-        self._awaited_receipt = None
-
-    def give_up_receipts(self) -> None:
-        """The interrupt that stops a cell may have cost the session our last question."""
-        self.waits_for_receipts = False
-        if (number := self._awaited_receipt) is not None:
-            self._answers.put(number, None)
 
     def ask_later(self, event: Event) -> Callable[[], Any]:
         """Sends it now. The function that is returned waits for the answer."""
@@ -209,7 +193,6 @@ class Rank:
         self.guests: set[Guests] = set()  # what rank 0 has been told, and has yet to act on
         self.calls = self.fits = 0  # the shared calls that the cell has entered, and its fits
         self.gate = Gate()
-        self.outbox.waits_for_receipts = True
         self.activity = "running"
         self.progress: Progress | None = None
         self.waiting: Wait | None = None

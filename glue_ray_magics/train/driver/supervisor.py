@@ -14,6 +14,7 @@ from glue_ray_magics.train.core.packing import Packed
 from glue_ray_magics.train.driver import fits, session_files
 from glue_ray_magics.train.driver.fits import Fit
 from glue_ray_magics.train.driver.group import Group
+from glue_ray_magics.train.driver.interrupt_shield import InterruptShield
 from glue_ray_magics.train.driver.membership import Membership, Restarts
 from glue_ray_magics.train.driver.prompts import Answers
 from glue_ray_magics.train.driver.resume_points import ResumePoints
@@ -56,6 +57,7 @@ class Supervisor:
         self._polls: dict[Any, int] = {}
         self._answers: dict[int, dict[int, Any]] = {}
         self._input = Answers()
+        self._shield = InterruptShield()
         self._is_stopping = False
         self.finished: dict[int, m.Finished] = {}  # of the members
         self.fits = earlier_fits
@@ -121,7 +123,7 @@ class Supervisor:
             if begun is None:
                 return False
             self._ask_ranks(m.Call.STOP_AT, _STOP_SECONDS, max(begun))
-            # An interrupt may have cost us a poll's answer; an extra poll does no harm.
+            # An interrupt at a prompt leaves that rank without a poll; an extra poll does no harm.
             for slot in set(self._ranks) - set(self._polls.values()) - self.finished.keys():
                 self._poll(slot)
             self._pump_for(_STOP_SECONDS, self._all_finished)
@@ -219,27 +221,31 @@ class Supervisor:
 
     def _pump(self) -> None:
         ready, _ = ray.wait(list(self._polls), timeout=0.1)
-        for call in ready:
-            slot = self._polls[call]
-            try:
-                reply = ray.get(call)
-            except ray.exceptions.RayError as error:
-                self._lose(slot, error)
-                continue
-            del self._polls[call]
-            events, status = reply or ([], None)  # `begin` answers nothing
-            if status is not None and slot in self._ranks:
-                self._watch.hear(self._ranks.index(slot), status, time.monotonic())
-            for event in events:
-                self._handle(slot, event)
-            if slot not in self.finished and not any(isinstance(e, m.Finished) for e in events):
-                self._poll(slot)
-        for output in self._output.values():
-            output.release()
+        with self._shield.raised():
+            for call in ready:
+                self._take_answer(call)
+            for output in self._output.values():
+                output.release()
         if (fit := self._open_fit) is not None:
             fit.panel.advance(self._watch.statuses[0].progress)
             fit.panel.workers = self._worker_states(None)
             self._screen.draw(fit.panel)
+
+    def _take_answer(self, call: Any) -> None:
+        slot = self._polls[call]
+        try:
+            reply = ray.get(call)
+        except ray.exceptions.RayError as error:
+            self._lose(slot, error)
+            return
+        del self._polls[call]
+        events, status = reply or ([], None)  # `begin` answers nothing
+        if status is not None and slot in self._ranks:
+            self._watch.hear(self._ranks.index(slot), status, time.monotonic())
+        for event in events:
+            self._handle(slot, event)
+        if slot not in self.finished and not any(isinstance(e, m.Finished) for e in events):
+            self._poll(slot)
 
     def _handle(self, slot: int, event: m.Event) -> Any:
         members = self.membership.members
@@ -274,7 +280,8 @@ class Supervisor:
     def _read_input(self, wanted: m.InputWanted) -> str | Exception | None:
         answer = self._input.earlier(wanted)
         if answer is None and wanted.may_prompt and not (self._is_stopping or self._has_fault()):
-            answer = self._input.ask(wanted)
+            with self._shield.lowered():
+                answer = self._input.ask(wanted)
             self._watch_afresh()  # The user's time is no rank's stall.
         return answer
 

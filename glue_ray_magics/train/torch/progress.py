@@ -131,5 +131,5 @@ class Reporter:
             self._keeps = False
             self.note(f"No snapshots are taken, so a fault would lose the model: {error}.")
         else:
-            self._host.rank.outbox.hand_over(m.LoopKept(payloads, names, moment))
+            self._host.rank.outbox.ask(m.LoopKept(payloads, names, moment))
         self._kept_at = time.monotonic()

@@ -122,9 +122,7 @@ class Worker:
         return self._workspace.values(self._shell.format)
 
     def hold(self) -> int:
-        begun = self._rank.gate.hold()
-        self._rank.outbox.give_up_receipts()
-        return begun
+        return self._rank.gate.hold()
 
     def stop_at(self, step: int) -> None:
         with self._interrupt_lock:

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from glue_ray_magics.train.driver import stalls
+from glue_ray_magics.train.driver.screen import RankOutput
 from glue_ray_magics.train.errors import StallError, WorkerDiedError, WorkerError
 from tests.support.notebook import wait_until
 from tests.train.on_ray.conftest import add_node
@@ -111,6 +112,14 @@ def test_an_interrupt_stops_all_ranks_and_keeps_the_workers(shell, interrupt):
     assert isinstance(outcome.error, KeyboardInterrupt)
     assert_is_as_it_stopped(shell)
     assert shell.on_ranks("(os.getpid(), next(stream))") == [(pid, 0) for pid in before]
+
+
+def test_an_interrupt_loses_no_line_that_was_on_its_way(shell, interrupt_at):
+    interrupt_at(RankOutput, "add", 1)
+    cell = "%%distributed\nif rank == 0: print('last words')\nwhile True: time.sleep(0.05)"
+    outcome = shell.attempt(cell)
+    assert isinstance(outcome.error, KeyboardInterrupt)
+    assert "last words" in outcome.out
 
 
 @pytest.mark.full

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from glue_ray_magics.train.driver import fits
 from glue_ray_magics.train.errors import StallError, WorkerDiedError, WorkerError
 from tests.support.manual import snippets
 from tests.train.on_ray.torch.comparing import STATE, gap, notices
@@ -132,13 +133,21 @@ def interrupt_once(path, interrupt):
     threading.Thread(target=wait, daemon=True).start()
 
 
-def test_a_stop_halts_all_ranks_at_one_step_and_keeps_the_model(shell, interrupt):
+@pytest.mark.parametrize("moment", ["any", "as a snapshot arrives"])
+def test_a_stop_halts_all_ranks_at_one_step_and_keeps_the_model(
+    shell, interrupt, interrupt_at, moment
+):
+    before = shell.on_ranks("os.getpid()")
     loop = TRAIN.format(epochs=10**6, in_step="if epoch == 2: open('begun', 'w').close()")
-    interrupt_once("begun", interrupt)
+    if moment == "any":
+        interrupt_once("begun", interrupt)
+    else:
+        interrupt_at(fits, "keep_loop", 3)
     assert isinstance(shell.attempt(f"%%distributed\n{MAKE}{loop}").error, KeyboardInterrupt)
     steps = shell["model"][1].num_batches_tracked.item()
     assert steps == shell["optimizer"].state[shell["first"].weight]["step"] > 4
     assert shell.on_ranks("int(model[1].num_batches_tracked)") == [steps] * 2
+    assert shell.on_ranks("os.getpid()") == before
 
 
 @pytest.mark.parametrize("victim", [0, pytest.param(1, marks=pytest.mark.soak)])
