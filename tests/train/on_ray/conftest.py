@@ -2,7 +2,6 @@
 
 import contextlib
 import io
-import itertools
 import os
 import pickle
 import signal
@@ -132,20 +131,3 @@ def interrupt():
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     yield lambda: os.kill(os.getpid(), signal.SIGINT)
     signal.signal(signal.SIGINT, before)
-
-
-@pytest.fixture
-def interrupt_at(interrupt, monkeypatch):
-    """Has the interrupt arrive just as the session makes its nth call of a function."""
-
-    def arrange(owner, name, nth):
-        original, calls = getattr(owner, name), itertools.count(1)
-
-        def interrupted(*arguments):
-            if next(calls) == nth:
-                signal.raise_signal(signal.SIGINT)
-            return original(*arguments)
-
-        monkeypatch.setattr(owner, name, interrupted)
-
-    return arrange

@@ -114,8 +114,15 @@ def test_an_interrupt_stops_all_ranks_and_keeps_the_workers(shell, interrupt):
     assert shell.on_ranks("(os.getpid(), next(stream))") == [(pid, 0) for pid in before]
 
 
-def test_an_interrupt_loses_no_line_that_was_on_its_way(shell, interrupt_at):
-    interrupt_at(RankOutput, "add", 1)
+def test_an_interrupt_loses_no_line_that_was_on_its_way(shell, interrupt, monkeypatch):
+    add = RankOutput.add
+
+    def add_as_the_interrupt_comes(*arguments):
+        monkeypatch.setattr(RankOutput, "add", add)
+        signal.raise_signal(signal.SIGINT)
+        add(*arguments)
+
+    monkeypatch.setattr(RankOutput, "add", add_as_the_interrupt_comes)
     cell = "%%distributed\nif rank == 0: print('last words')\nwhile True: time.sleep(0.05)"
     outcome = shell.attempt(cell)
     assert isinstance(outcome.error, KeyboardInterrupt)

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import pytest
 
-from glue_ray_magics.train.driver import fits
 from glue_ray_magics.train.errors import StallError, WorkerDiedError, WorkerError
 from tests.support.manual import snippets
 from tests.train.on_ray.torch.comparing import STATE, gap, notices
@@ -133,21 +132,19 @@ def interrupt_once(path, interrupt):
     threading.Thread(target=wait, daemon=True).start()
 
 
-@pytest.mark.parametrize("moment", ["any", "as a snapshot arrives"])
-def test_a_stop_halts_all_ranks_at_one_step_and_keeps_the_model(
-    shell, interrupt, interrupt_at, moment
-):
-    before = shell.on_ranks("os.getpid()")
+# Epochs this short keep the session busy with their events, so many stops find a bad moment.
+@pytest.mark.parametrize("stops", [3, pytest.param(100, marks=pytest.mark.soak)])
+def test_a_stop_halts_all_ranks_at_one_step_and_keeps_the_model(shell, interrupt, stops):
     loop = TRAIN.format(epochs=10**6, in_step="if epoch == 2: open('begun', 'w').close()")
-    if moment == "any":
+    workers = shell.on_ranks("os.getpid()")
+    for _ in range(stops):
+        Path("begun").unlink(missing_ok=True)
         interrupt_once("begun", interrupt)
-    else:
-        interrupt_at(fits, "keep_loop", 3)
-    assert isinstance(shell.attempt(f"%%distributed\n{MAKE}{loop}").error, KeyboardInterrupt)
-    steps = shell["model"][1].num_batches_tracked.item()
-    assert steps == shell["optimizer"].state[shell["first"].weight]["step"] > 4
-    assert shell.on_ranks("int(model[1].num_batches_tracked)") == [steps] * 2
-    assert shell.on_ranks("os.getpid()") == before
+        assert isinstance(shell.attempt(f"%%distributed\n{MAKE}{loop}").error, KeyboardInterrupt)
+        steps = shell["model"][1].num_batches_tracked.item()
+        assert steps == shell["optimizer"].state[shell["first"].weight]["step"] > 4
+        assert shell.on_ranks("int(model[1].num_batches_tracked)") == [steps] * 2
+        assert shell.on_ranks("os.getpid()") == workers
 
 
 @pytest.mark.parametrize("victim", [0, pytest.param(1, marks=pytest.mark.soak)])
