@@ -15,6 +15,8 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+import psutil
+
 from benchmarks.compare import compare
 from benchmarks.kernels import timed_cell
 from benchmarks.long_line import LongLine
@@ -60,9 +62,15 @@ def cells(bench: Bench) -> None:
         print(compare("Round trip of a trivial cell, ms", contenders))
 
 
-def _after_a_pause(notebook: Notebook, code: str) -> float:
-    time.sleep(1)  # A rival's session polls quickly for a while after its own transfer.
-    return timed_cell(notebook, code)
+def _alone(notebook: Notebook, rivals: list[Notebook], code: str) -> float:
+    """A rival's notebook kernel is held still: it polls the same Ray long after its own turn."""
+    time.sleep(1)
+    with contextlib.ExitStack() as held:
+        for rival in rivals:
+            kernel = psutil.Process(rival.pid)
+            kernel.suspend()
+            held.callback(kernel.resume)
+        return timed_cell(notebook, code)
 
 
 def transfers(bench: Bench) -> None:
@@ -75,7 +83,12 @@ def transfers(bench: Bench) -> None:
         http = stack.enter_context(contextlib.closing(PlainHttp(bench.megabytes * 2**20)))
         for magic, method in _HTTP_METHODS.items():
             contenders = {
-                name: partial(_after_a_pause, notebook, f"{magic} big")
+                name: partial(
+                    _alone,
+                    notebook,
+                    [each for each in notebooks.values() if each is not notebook],
+                    f"{magic} big",
+                )
                 for name, notebook in notebooks.items()
             }
             contenders["plain HTTP"] = partial(http.seconds, method)

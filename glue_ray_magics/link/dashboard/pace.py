@@ -12,7 +12,7 @@ import threading
 import time
 from dataclasses import dataclass
 
-_UPLOADING_SECONDS = 0.5
+_UPLOAD_BEGUN_SECONDS, _UPLOADING_SECONDS = 0.06, 0.5
 _RUNNING_DRY_SECONDS = 0.1  # the sender may be waiting for answers before it writes more
 _CATCHING_UP_SECONDS = 0.015  # a look sooner than this after an upload finds nothing
 _ANNOUNCED_SECONDS = 0.1  # between looks, only in case an announcement is missed
@@ -50,6 +50,7 @@ class Looks:
         self._appointment: float | None = None
         self._announced_until = 0.0
         self._uploads = 0
+        self._upload_began = self._last_uploaded = -math.inf
         self._found_data = self._was_lively = False
         self._answer_seconds = _FIRST_ANSWER_SECONDS
         self._looks_since_request = self._looks_needed = 0
@@ -94,6 +95,8 @@ class Looks:
             now = time.monotonic()
             if self._pace.asks:
                 self._learn_from_last_answer()
+                if not self._uploads and now - self._last_uploaded > _UPLOADING_SECONDS:
+                    self._upload_began = now
                 self._uploads += is_large
                 self._was_lively = not self._uploads and now - self._last_data < _LIVELY_SECONDS
                 self._last_request = now
@@ -101,7 +104,8 @@ class Looks:
                     # From the post's start, so that on a long line the look travels just behind it.
                     self._look_within(self._answer_seconds)
                 else:
-                    self._look_within(_UPLOADING_SECONDS if is_followed else _RUNNING_DRY_SECONDS)
+                    longest = _UPLOADING_SECONDS if is_followed else _RUNNING_DRY_SECONDS
+                    self._look_within(min(self._pause_in_upload(), longest))
             self._last_data = now
 
     def on_posted(self, *, is_large: bool) -> None:
@@ -113,6 +117,8 @@ class Looks:
                 return
             self._uploads -= is_large
             self._last_request = self._last_data
+            if is_large:
+                self._last_uploaded = self._last_data
             if not self._uploads and not (self._was_lively and self._appointment):
                 self._look_within(_CATCHING_UP_SECONDS if is_large else 0)
 
@@ -126,9 +132,14 @@ class Looks:
             self._answer_seconds = min(max(seconds, _LEAST_ANSWER_SECONDS), _MOST_ANSWER_SECONDS)
         self._looks_since_request = self._looks_needed = 0
 
+    def _pause_in_upload(self) -> float:
+        """Short at first: a transfer sends little until it has heard that its chunks arrive."""
+        lasted = time.monotonic() - self._upload_began
+        return min(max(lasted, _UPLOAD_BEGUN_SECONDS), _UPLOADING_SECONDS)
+
     def _pause(self) -> float:
         if self._uploads:
-            return _UPLOADING_SECONDS
+            return self._pause_in_upload()
         pace, now = self._pace, time.monotonic()
         is_prompt = self._was_lively and 1 <= self._looks_since_request <= _NEAR_MISS_LOOKS
         is_answered = is_prompt and self._found_data
