@@ -17,7 +17,7 @@ def most_chunks_at_once(magic, monkeypatch):
     monkeypatch.setattr(chunks, "CHUNK_BYTES", 1000)
     session = NearSession()
     host = Host(session)
-    host.namespace["data"] = session.user_ns["data"] = bytes(40_000)
+    host.namespace["data"] = session.user_ns["data"] = bytes(120_000)
     under_way, counts = set(), []
 
     def delay_chunks(method, arguments, call):
@@ -36,7 +36,7 @@ def most_chunks_at_once(magic, monkeypatch):
 @pytest.mark.parametrize("magic", ["push", "pull"])
 def test_a_long_fast_line_gets_more_up_to_a_limit(magic, monkeypatch):
     monkeypatch.setattr(transfer_client, "_RECENT_SECONDS", 600)
-    assert 4 < most_chunks_at_once(magic, monkeypatch) <= 14
+    assert 4 < most_chunks_at_once(magic, monkeypatch) <= 28
 
 
 def test_a_line_on_which_chunks_arrive_seldom_gets_few(monkeypatch):

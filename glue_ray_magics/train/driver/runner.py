@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import ast
 import dataclasses
 import functools
+import inspect
 import itertools
 import os
 from collections.abc import Sequence
@@ -39,7 +41,13 @@ from glue_ray_magics.train.driver.stalls import stall_timeout
 from glue_ray_magics.train.driver.supervisor import Supervisor
 from glue_ray_magics.train.driver.warm_group import WarmGroup
 from glue_ray_magics.train.driver.widgets import Widgets
-from glue_ray_magics.train.errors import CheckpointError, TravelError, WorkerDiedError, WorkerError
+from glue_ray_magics.train.errors import (
+    CheckpointError,
+    TrainingError,
+    TravelError,
+    WorkerDiedError,
+    WorkerError,
+)
 from glue_ray_magics.train.frameworks import FRAMEWORKS
 
 _numbers = itertools.count(1)
@@ -154,7 +162,7 @@ class Runner:
         number = next(_numbers)
         filename = f"<distributed cell {number}>"
         remember_source(filename, source.splitlines(keepends=True))
-        code = compile(source, filename, "exec", dont_inherit=True)
+        code = _compiled(source, filename)
         cell_names, patience = self._names_of(request, code), stall_timeout()
         if request.to_widget is None:
             self._retire_outdated_group()
@@ -368,6 +376,17 @@ class Runner:
                     name, epoch = fit.panel.fit.model, fit.panel.epochs[-1].epoch + 1
                     self._say(f"The session has the model {name} as of epoch {epoch}.")
         return saved
+
+
+def _compiled(source: str, filename: str) -> CodeType:
+    code = compile(source, filename, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
+    assert isinstance(code, CodeType)
+    if code.co_flags & inspect.CO_COROUTINE:
+        raise TrainingError(
+            "The workers have no event loop, so this cell cannot `await` outside a function. "
+            "Await in an ordinary cell, or use asyncio.run() here."
+        )
+    return code
 
 
 def _withheld_name(error: BaseException, shipment: Shipment) -> TravelError | None:

@@ -47,6 +47,14 @@ def test_a_start_that_fails_gives_its_cause_and_no_traceback(open_notebook):
 
 
 @pytest.mark.soak
+def test_a_kernel_that_never_connects_ends_the_start(open_notebook, tmp_path):
+    (tmp_path / "hanging.py").write_text("import time\ndef hook(shell, spec): time.sleep(600)")
+    hook = {"GLUE_RAY_KERNEL_HOOK": "hanging:hook", "PYTHONPATH": str(tmp_path)}
+    late = open_notebook(env=hook).fail("%start_timeout 0.5\nprint(1)").evalue
+    assert "could not connect to Ray within its %start_timeout of 0.5 minutes" in late
+
+
+@pytest.mark.soak
 def test_an_install_does_not_count_towards_the_start_timeout(open_notebook, tmp_path):
     with contextlib.closing(Index(tmp_path)) as index:
         index.add("slow_kit", "1.0")

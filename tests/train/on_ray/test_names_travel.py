@@ -184,6 +184,15 @@ def test_a_syntax_error_has_the_editors_line_number(shell):
     assert shell.attempt("%%distributed\n\na = 1\nb = = 2").error.lineno == 4
 
 
+def test_await_is_refused_before_anything_runs_and_the_advice_works(shell):
+    cell = "%%distributed\nimport asyncio\nopen('ran', 'w').close()\nslept = {}"
+    error = shell.attempt(cell.format("await asyncio.sleep(0, 5)")).error
+    assert "use asyncio.run() here" in str(error)
+    assert not shell.run("os.path.exists('ran')").value
+    shell.run(cell.format("asyncio.run(asyncio.sleep(0, 5))"))
+    assert shell["slept"] == 5
+
+
 def test_mixing_keras_versions_gets_a_hint(shell):
     code = "import keras as keras3\ntf.keras.Sequential([keras3.layers.Dense(1)])"
     error = shell.attempt(f"%%distributed\n{code}").error

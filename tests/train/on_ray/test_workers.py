@@ -4,6 +4,7 @@ import gc
 import os
 import signal
 import sys
+import time
 import weakref
 
 import psutil
@@ -17,6 +18,8 @@ from glue_ray_magics.train.driver import mirror, waiting
 from glue_ray_magics.train.driver.placement import Shape
 from glue_ray_magics.train.driver.screen import Screen
 from glue_ray_magics.train.driver.warm_group import WarmGroup
+from glue_ray_magics.train.errors import TrainingError
+from glue_ray_magics.train.worker.actor import Worker
 from tests.support.notebook import wait_until
 from tests.train.on_ray.conftest import add_node
 
@@ -48,6 +51,19 @@ def with_gpus(shell, cluster):
     shell.run("%%distributed --stop")
     if node in cluster.worker_nodes:
         cluster.remove_node(node)
+
+
+def test_workers_that_are_late_to_start_are_named_and_hold_nothing(start, monkeypatch):
+    class LateWorker(Worker):
+        def process_id(self):
+            time.sleep(600)
+
+    held = len(reservations())
+    monkeypatch.setattr("glue_ray_magics.train.driver.group.Worker", LateWorker)
+    monkeypatch.setenv("GLUE_RAY_WORKER_START_SECONDS", "1")
+    with pytest.raises(TrainingError, match=r"Rank 0 .* did not start in 1 s.*%start_timeout"):
+        start(Shape(workers=2))
+    wait_until(lambda: len(reservations()) <= held, 60)
 
 
 def test_a_frozen_worker_that_is_given_up_is_killed_and_replaced(start):
