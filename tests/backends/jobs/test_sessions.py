@@ -102,12 +102,12 @@ def test_every_line_arrives_once_through_fifty_cuts_and_a_silence(cluster, proxy
             proxy.cut(chance.choice([0, 0.1, 0.2]))
         assert proxy.handshakes - handshakes >= 10, "the cuts must force new attachments"
 
-        def after_a_pause():
-            until = time.monotonic() + 3
-            notebook.wait_for(lambda: time.monotonic() > until)
-            return cell.text
-
-        notices = after_a_pause().count("Reconnecting")
+        # Silence in the middle of a reconnect would get no notice of its own.
+        until = time.monotonic() + 1
+        notebook.wait_for(lambda: time.monotonic() > until)
+        shown = len(cell.stdout)
+        notebook.wait_for(lambda: len(cell.stdout) > shown, result=cell)
+        notices = cell.text.count("Reconnecting")
         proxy.silent = True
         notebook.wait_for(lambda: cell.text.count("Reconnecting") > notices, 30, cell)
         proxy.silent = False
