@@ -10,6 +10,7 @@ import tempfile
 import threading
 from pathlib import Path
 
+import psutil
 import pytest
 
 from glue_ray_magics.link.errors import GlueRayError, describe_error
@@ -17,6 +18,7 @@ from glue_ray_magics.link.frames import read_frame
 from glue_ray_magics.link.messages import Message
 from tests.released.conversation import CELLS
 from tests.released.wire import RawFrame, exchanges, read_frames, recorded_bytes, recorded_frames
+from tests.support.leftovers import Traces
 from tests.support.notebook import Notebook, wait_until
 from tests.support.transfers import NearSession
 
@@ -153,14 +155,15 @@ def test_an_agent_welcomes_and_ends_as_it_did(tmp_path):
     with tempfile.TemporaryDirectory(dir="/tmp") as name:
         folder = Path(name, "glue-ray-key")
         program = [sys.executable, "-m", "glue_ray_magics.cluster.embedded.main"]
-        agent = subprocess.Popen(
+        traces = Traces(name)
+        launcher = subprocess.Popen(
             [*program, "key", tmp_path, str(os.getpid())],
-            env={**os.environ, "GLUE_RAY_SESSION_FOLDER": str(folder), "XDG_STATE_HOME": name},
+            env={**os.environ, "GLUE_RAY_SESSION_FOLDER": str(folder), **traces.variables},
             stderr=subprocess.PIPE,
         )
-        with agent, socket.socket(socket.AF_UNIX) as connection:
+        with launcher, socket.socket(socket.AF_UNIX) as connection:
             try:
-                agent.stderr.read()  # it closes this once it listens
+                launcher.stderr.read()  # the agent closes this once it listens
                 connection.settimeout(60)
                 connection.connect(str(folder / "agent"))
                 connection.sendall(attach.encode() + follow.encode() + stop.encode())
@@ -172,7 +175,11 @@ def test_an_agent_welcomes_and_ends_as_it_did(tmp_path):
                             ack = RawFrame.create("ack", {"seq": frame.body["seq"]})
                             connection.sendall(ack.encode())
             finally:
-                agent.terminate()
+                # The launcher has long gone, and the reaper writes to the folder until it exits.
+                for process in traces.reaper_and_agent()[1:]:
+                    with contextlib.suppress(psutil.NoSuchProcess):
+                        process.terminate()
+                traces.assert_gone(seconds=60)
     received, *entries = ending
     renumbered = [
         RawFrame.create(each.kind, {**each.body, "seq": number})
