@@ -20,6 +20,8 @@ from pathlib import Path
 
 import nbformat
 
+from glue_ray_magics.cluster.environment.requirements import NUMPY_FOR_TENSORFLOW
+
 ROOT = Path(__file__).resolve().parents[1]
 UV = str(Path(sys.executable).with_name("uv"))
 OLDEST_PYTHON, NEWEST_PYTHON = "3.10", "3.14"
@@ -51,7 +53,7 @@ def build(folder: Path, kind: str) -> Path:
 def from_wheel(folder: Path) -> str:
     install(folder, NEWEST_PYTHON, build(folder, "wheel"), *FOR_THE_EXAMPLE)
     # The notebook may run with no network, so the session installs from uv's cache.
-    fill_cache = ("--target", folder / "unused", "tensorflow", "tf-keras")
+    fill_cache = ("--target", folder / "unused", "tensorflow", "tf-keras", NUMPY_FOR_TENSORFLOW)
     run(UV, "pip", "install", "--quiet", "--python", folder / "env", *fill_cache)
     return "%additional_python_modules tensorflow"
 

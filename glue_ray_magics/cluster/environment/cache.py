@@ -25,7 +25,11 @@ from glue_ray_magics.cluster.environment.indexes import IndexSettings, cache_hom
 from glue_ray_magics.cluster.environment.installer import can_write
 from glue_ray_magics.cluster.environment.inventory import Inventory
 from glue_ray_magics.cluster.environment.process import POLL_SECONDS, Supervision
-from glue_ray_magics.cluster.environment.requirements import local_path, wants_keras_2
+from glue_ray_magics.cluster.environment.requirements import (
+    NUMPY_FOR_TENSORFLOW,
+    local_path,
+    wants_keras_2,
+)
 from glue_ray_magics.cluster.environment.venvs import VirtualEnv, replace_with_link
 
 FORMAT = 1
@@ -65,6 +69,7 @@ def cache_key(
         sorted(map(str, base)),
         IndexSettings(variables).identity(),
         wants_keras_2(variables),
+        NUMPY_FOR_TENSORFLOW,
     ]
     return hashlib.sha256(json.dumps(inputs).encode()).hexdigest()[:32]
 

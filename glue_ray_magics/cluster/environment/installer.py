@@ -12,7 +12,7 @@ import re
 import shutil
 from collections import deque
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from glue_ray_magics.cluster.environment.failures import (
@@ -26,10 +26,12 @@ from glue_ray_magics.cluster.environment.layer import remove_distribution
 from glue_ray_magics.cluster.environment.pip_internals import bundled_pip
 from glue_ray_magics.cluster.environment.process import Supervision, run_watched
 from glue_ray_magics.cluster.environment.requirements import (
+    NUMPY_FOR_TENSORFLOW,
     TENSORFLOW_NAMES,
     Plan,
     broken_dependents,
     missing_keras,
+    numpy_clash,
     readable_requirement,
     unmet_by_kept,
 )
@@ -63,7 +65,7 @@ class Request:
 
     @property
     def needs_nothing(self) -> bool:
-        return not self.needs_installer and not self.plan.keras
+        return not self.needs_installer and self.plan.is_met
 
     def repeatable_options(self) -> list[str]:
         """Those that another machine needs to install the same packages."""
@@ -97,6 +99,11 @@ def install(
     installer.prepare()
     if request.needs_installer:
         installer.install(request, supervision)
+    # Only now is it known which TensorFlow came, and whether one did.
+    if _has_chosen_a_clash(request, target, below):
+        bounded = replace(plan, unmet=[*plan.unmet, NUMPY_FOR_TENSORFLOW])
+        # If something needs the newer NumPy, it stays, and a note says what follows.
+        installer.try_to_install(replace(request, plan=bounded), supervision)
     installer.remove_stand_ins()
 
     added = Inventory([target.site])
@@ -120,7 +127,20 @@ def install(
     notes = list(broken_dependents(added, below)) if hides_any else []
     if len(notes) > _MOST_NOTES:
         notes[_MOST_NOTES:] = [f"The same goes for {len(notes) - _MOST_NOTES} more packages."]
-    return Outcome(list(added), [*notes, *unmet_by_kept(added, below, kept)], kept)
+    notes += unmet_by_kept(added, below, kept)
+    clash = numpy_clash(Inventory([target.site, *below.paths]))
+    if clash and (has_tensorflow or added.get("numpy")):
+        notes.append(clash)
+    return Outcome(list(added), notes, kept)
+
+
+def _has_chosen_a_clash(request: Request, target: VirtualEnv, below: Inventory) -> bool:
+    """Whether TensorFlow is asked for or either package is new, and the two do not go together."""
+    now = Inventory([target.site, *below.paths])
+    if "--no-deps" in request.options or not numpy_clash(now):
+        return False
+    is_new = (str(now.get(name)) != str(below.get(name)) for name in (*TENSORFLOW_NAMES, "numpy"))
+    return request.plan.needs_older_numpy or any(is_new)
 
 
 def _drop_kept(target: VirtualEnv, below: Inventory, keep: Keep) -> Collection[str]:
@@ -218,6 +238,12 @@ class Installer:
         elif self.indexes.no_index and not self.uv:
             output.append("(Index lookups were disabled.)")
         raise install_error(wanted, output, self._below.get("ray"), plan.needed_by_ray)
+
+    def try_to_install(self, request: Request, supervision: Supervision) -> None:
+        try:
+            self.install(request, supervision)
+        except PackageError:
+            supervision.check("Installing")  # raises if it was cancelled, or has run out of time
 
     def _failure(self, command: list[str], step: str, supervision: Supervision) -> list[str] | None:
         """Run the command, and return the end of its output if it fails."""

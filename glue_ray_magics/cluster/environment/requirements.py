@@ -20,6 +20,10 @@ if TYPE_CHECKING:
 
 TENSORFLOW_NAMES = ("tensorflow", "tensorflow-cpu", "tensorflow-macos", "tensorflow-aarch64")
 _FIRST_TENSORFLOW_WITH_KERAS_3 = (2, 16)
+# TensorFlow sets an attribute on `numpy.issubdtype`, which is built in from NumPy 2.6 on. Its own
+# metadata admits that NumPy, so an installer would choose it.
+_FIRST_NUMPY_THAT_BREAKS_TENSORFLOW, _LAST_TENSORFLOW_THAT_IT_BREAKS = (2, 6), (2, 22)
+NUMPY_FOR_TENSORFLOW = "numpy<2.6"
 _RAY_ML_EXTRAS = {"data", "train", "tune"}
 _ARCHIVE_SUFFIXES = (".whl", ".tar.gz", ".tgz", ".zip", ".tar.bz2")
 _PLAIN_REQUIREMENT = re.compile(r"[\w.-]+(\[[\w,-]*\])?(,?[<>=!~]=?\d[\d.]*)* ?(;.*)?")
@@ -47,10 +51,11 @@ class Plan:
     names: set[str] = field(default_factory=set)  # the packages asked for by name
     wants_keras_2: bool = True
     keras: str | None = None  # the tf-keras that the installed TensorFlow lacks
+    needs_older_numpy: bool = False  # for the installed TensorFlow, which is asked for
 
     @property
     def is_met(self) -> bool:
-        return not self.unmet and not self.keras
+        return not (self.unmet or self.keras or self.needs_older_numpy)
 
 
 def plan_install(
@@ -81,6 +86,8 @@ def plan_install(
     plan.wants_keras_2 = wants_keras_2(variables) and "tf-keras" not in plan.names
     if plan.wants_keras_2 and plan.names.intersection(TENSORFLOW_NAMES):
         plan.keras = missing_keras(installed)
+    if plan.names.intersection(TENSORFLOW_NAMES):
+        plan.needs_older_numpy = bool(numpy_clash(installed))
     if ray:
         plan.constraints.append(f"ray=={ray.version}")
         plan.needed_by_ray = sorted(set(_bounds_in_force(ray, ray_extras, installed)))
@@ -101,13 +108,27 @@ def wants_keras_2(variables: Mapping[str, str]) -> bool:
 
 def missing_keras(installed: Inventory) -> str | None:
     """The tf-keras that the installed TensorFlow needs for Keras 2, unless it is there."""
-    tensorflow = next(filter(None, map(installed.get, TENSORFLOW_NAMES)), None)
+    tensorflow = _tensorflow(installed)
     if tensorflow is None or (series := _series(tensorflow)) < _FIRST_TENSORFLOW_WITH_KERAS_3:
         return None
     keras = installed.get("tf-keras")
     if keras and _series(keras) == series:
         return None
     return f"tf-keras=={series[0]}.{series[1]}.*"
+
+
+def numpy_clash(installed: Inventory) -> str | None:
+    """What to tell the user, if the installed TensorFlow cannot be imported with this NumPy."""
+    tensorflow, numpy = _tensorflow(installed), installed.get("numpy")
+    if not tensorflow or _series(tensorflow) > _LAST_TENSORFLOW_THAT_IT_BREAKS:
+        return None
+    if not numpy or _series(numpy) < _FIRST_NUMPY_THAT_BREAKS_TENSORFLOW:
+        return None
+    return f"{tensorflow} cannot be imported with {numpy}. Ask for {NUMPY_FOR_TENSORFLOW}."
+
+
+def _tensorflow(installed: Inventory) -> Distribution | None:
+    return next(filter(None, map(installed.get, TENSORFLOW_NAMES)), None)
 
 
 def local_path(text: str) -> Path | None:

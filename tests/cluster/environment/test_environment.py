@@ -175,6 +175,51 @@ def test_tensorflow_brings_the_matching_keras(machine, has, asked, added):
     assert added_by(machine.build(asked)) == added
 
 
+def offer_tensorflow_and_numpy(machine, has):
+    machine.variables["TF_USE_LEGACY_KERAS"] = "0"
+    for name, version in has.items():
+        machine.has(name, version)
+    for version in ("2.22.1", "2.23.0"):
+        machine.index.add("tensorflow", version, requires=["numpy>=1.26"])
+    for version in ("2.5.5", "2.6.0"):
+        machine.index.add("numpy", version)
+    machine.index.add("kit", "1.0", requires=["tensorflow<2.23"])
+    machine.index.add("bolt", "1.0")
+
+
+BROKEN_PAIR = {"tensorflow": "2.22.1", "numpy": "2.6.0"}
+
+
+@pytest.mark.parametrize(
+    ("has", "asked", "added"),
+    [
+        ({}, "tensorflow<2.23", ["numpy-2.5.5", "tensorflow-2.22.1"]),
+        ({"numpy": "2.6.0"}, "tensorflow<2.23", ["numpy-2.5.5", "tensorflow-2.22.1"]),
+        ({"numpy": "2.6.0"}, "kit", ["kit-1.0", "numpy-2.5.5", "tensorflow-2.22.1"]),
+        ({"numpy": "2.4.0"}, "tensorflow<2.23", ["tensorflow-2.22.1"]),
+        ({"numpy": "2.6.0"}, "tensorflow", ["tensorflow-2.23.0"]),
+        (BROKEN_PAIR, "tensorflow", ["numpy-2.5.5"]),
+        (BROKEN_PAIR, "tensorflow numpy", ["numpy-2.5.5"]),
+        (BROKEN_PAIR, "tensorflow bolt", ["bolt-1.0", "numpy-2.5.5"]),
+        (BROKEN_PAIR, "bolt", ["bolt-1.0"]),
+    ],
+)
+def test_tensorflow_gets_a_numpy_that_it_can_import(machine, either_installer, has, asked, added):
+    offer_tensorflow_and_numpy(machine, has)
+    built = machine.build(*asked.split())
+    assert (added_by(built), built.notes) == (added, [])
+
+
+@pytest.mark.parametrize("has", [{}, BROKEN_PAIR])
+def test_a_numpy_that_is_asked_for_stands_though_it_breaks_tensorflow(machine, has):
+    offer_tensorflow_and_numpy(machine, has)
+    built = machine.build("tensorflow<2.23", "numpy>=2.6")
+    assert added_by(built) == ([] if has else ["numpy-2.6.0", "tensorflow-2.22.1"])
+    assert built.notes == [
+        "tensorflow 2.22.1 cannot be imported with numpy 2.6.0. Ask for numpy<2.6."
+    ]
+
+
 def test_keras_3_needs_no_tf_keras(machine):
     machine.has("tensorflow", "2.18.0")
     with pytest.raises(PackageError, match="%keras_version 3"):
