@@ -21,6 +21,7 @@ def post_all_that_may_go(outbox):
 
 def seconds_of_each_round(outbox, bytes_per_second, rounds, round_trip=0.06):
     """The posts of a round share the line. A small request goes first, as in a transfer."""
+    outbox.clear()
     outbox.add(b"open", more=False)
     outbox.on_posted(outbox.take(0), round_trip)
     for _ in range(rounds):
@@ -35,7 +36,7 @@ def seconds_of_each_round(outbox, bytes_per_second, rounds, round_trip=0.06):
 
 
 def test_a_long_fast_line_is_soon_full():
-    *_, (_, loads) = seconds_of_each_round(Outbox(CAPACITY), 2e8, rounds=12, round_trip=0.3)
+    *_, (_, loads) = seconds_of_each_round(Outbox(CAPACITY), 2e8, rounds=5, round_trip=0.3)
     assert [load.size for load in loads] == [CAPACITY.payload_bytes] * CAPACITY.posts_at_once
 
 
@@ -56,7 +57,7 @@ def test_a_line_that_slows_down_gets_less():
     outbox = Outbox(CAPACITY)
     list(seconds_of_each_round(outbox, 1e8, rounds=12, round_trip=0.2))
     first, *later = (seconds for seconds, _ in seconds_of_each_round(outbox, 1e6, rounds=4))
-    assert first > 4
+    assert first > 10
     assert max(later) < 2
 
 

@@ -18,8 +18,8 @@ from glue_ray_magics.link.frames import Bytes, LinkBroken
 
 # Proxies commonly refuse a request of more than 1 MB.
 CAPACITY = Capacity(999_000, window_bytes=64 * 2**20, window_records=96, posts_at_once=12)
-# Where they do not, this takes a quarter less CPU. Up to 7 MB nothing more is gained, and from 8 MB
-# on Ray takes fresh pages for every copy, which doubles it. The window lasts for two looks.
+# Where they do not, this takes a quarter less CPU. Larger posts gain nothing more, and at 8 MB
+# Ray takes fresh pages for every copy, which doubles it. The window lasts for two looks.
 LARGE_CAPACITY = Capacity(3_000_000, window_bytes=128 * 2**20, window_records=96, posts_at_once=8)
 _FULL_POSTS_BEFORE_PROBE = 8
 _FETCHES_AT_ONCE = 8
