@@ -7,13 +7,13 @@ cluster. The notebook is the TLS server, since only it is sure to be able to mak
 
 from __future__ import annotations
 
-import functools
 import io
 import ssl
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
+from glue_ray_magics.common.allocator import let_buffers_be_reused
 from glue_ray_magics.link.dashboard.record_stream import RecordStream
 from glue_ray_magics.link.frames import Frame, LinkBroken, read_frame
 
@@ -90,7 +90,7 @@ class TlsConnection:
         if left < _SLICE_BYTES:
             pieces = [memoryview(b"".join(pieces))]
         elif left > _LARGE_FRAME_BYTES:
-            _let_buffers_be_reused()
+            let_buffers_be_reused()
         for piece in pieces:
             for start in range(0, len(piece), _SLICE_BYTES):
                 try:
@@ -113,7 +113,7 @@ class TlsConnection:
 
     def _read_into(self, target: memoryview) -> int:
         if len(target) > _LARGE_FRAME_BYTES:
-            _let_buffers_be_reused()
+            let_buffers_be_reused()
         while not (size := self._decrypt_into(target)):
             self._feed()
         return size
@@ -133,16 +133,6 @@ class TlsConnection:
         except ssl.SSLError as error:
             raise LinkBroken(f"the data was changed on its way: {error}") from error
         return size
-
-
-@functools.cache
-def _let_buffers_be_reused() -> None:
-    """Otherwise half of a transfer's buffers go back to the system, and fault in again.
-
-    glibc keeps free memory up to twice the largest block that it has seen freed, as it would after
-    any NumPy array of this size. See M_MMAP_THRESHOLD in mallopt(3).
-    """
-    bytes(16 * 2**20)
 
 
 class _RawReader(io.RawIOBase):

@@ -21,6 +21,7 @@ from typing import Any, Callable
 
 import ray
 
+from glue_ray_magics.common import allocator
 from glue_ray_magics.train.core.framework import Framework
 from glue_ray_magics.train.core.links import Links
 from glue_ray_magics.train.core.messages import (
@@ -39,7 +40,6 @@ from glue_ray_magics.train.core.places import Place
 from glue_ray_magics.train.core.rank import WAKE_SECONDS, Rank
 from glue_ray_magics.train.data.shards import shard
 from glue_ray_magics.train.worker import (
-    allocator,
     capture,
     failures,
     invitation,

@@ -11,7 +11,7 @@ pytestmark = [
 
 STEPS = """
 import resource
-from glue_ray_magics.train.worker import allocator
+from glue_ray_magics.common import allocator
 allocator.keep_freed_memory()
 def step():
     tensors = [b"x" * 2**22 for _ in range(8)]
