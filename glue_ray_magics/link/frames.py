@@ -73,3 +73,20 @@ def read_frame(read_exactly: Callable[[int], Bytes]) -> Frame:
     if not isinstance(kind, str) or not isinstance(body, dict):
         raise BadFrame("the frame's JSON has the wrong shape")
     return Frame(kind, body, [read_exactly(size) for size in sizes])
+
+
+def frame_in(data: memoryview) -> Frame:
+    """The one frame that `data` holds. Its buffers are views of that."""
+    rest = data
+
+    def take(size: int) -> memoryview:
+        nonlocal rest
+        if size > len(rest):
+            raise BadFrame("the frame is cut short")
+        taken, rest = rest[:size], rest[size:]
+        return taken
+
+    frame = read_frame(take)
+    if rest:
+        raise BadFrame("the frame is followed by stray bytes")
+    return frame

@@ -19,6 +19,7 @@ from glue_ray_magics.backends.jobs import dial
 from glue_ray_magics.cluster.job import listener
 from glue_ray_magics.cluster.job.upload_log import UploadLog
 from glue_ray_magics.cluster.job.wake_up import WakeUps
+from glue_ray_magics.link.dashboard import encryption
 from glue_ray_magics.link.dashboard.outbox import HELD_BYTES
 from glue_ray_magics.link.dashboard.wire import (
     TEXT_FILES,
@@ -116,6 +117,12 @@ def connect(middle, agents_end):
         connection.close()
 
 
+@pytest.fixture(params=["sealed", "tls"])
+def either_encryption(request, monkeypatch):
+    if request.param == "tls":
+        monkeypatch.setattr(encryption, "_can_seal", lambda: False)
+
+
 def plain(frame):
     return frame.kind, frame.body, [bytes(buffer) for buffer in frame.buffers]
 
@@ -125,6 +132,7 @@ def like_old_ray(body):
 
 
 @pytest.mark.parametrize("binary", [True, False], ids=["binary", "text"])
+@pytest.mark.usefixtures("either_encryption")
 def test_frames_of_any_size_cross_both_ways_at_once_however_requests_overtake(
     connect, middle, binary
 ):
@@ -251,6 +259,7 @@ def test_files_stay_bounded_while_the_notebook_is_not_reading(connect, middle):
     assert next(middle.folder.iterdir()).stat().st_size < 50_000
 
 
+@pytest.mark.usefixtures("either_encryption")
 def test_nothing_crosses_in_clear_text(connect, middle):
     notebook, agent = connect()
     for sender, receiver in ((notebook, agent), (agent, notebook)):
@@ -262,6 +271,7 @@ def test_nothing_crosses_in_clear_text(connect, middle):
     assert not any(b"marker" in each or b"PRIVATE KEY" in each for each in middle.bodies + records)
 
 
+@pytest.mark.usefixtures("either_encryption")
 def test_a_changed_record_breaks_the_link(connect, middle):
     notebook, agent = connect()
 
@@ -276,6 +286,7 @@ def test_a_changed_record_breaks_the_link(connect, middle):
 
 
 @pytest.mark.parametrize("closer", [0, 1], ids=["notebook", "agent"])
+@pytest.mark.usefixtures("either_encryption")
 def test_closing_delivers_what_was_sent_and_leaves_nothing(connect, middle, closer):
     ends = connect()
     ends[closer].send([Frame("last", {}, [bytes(2**20)])])

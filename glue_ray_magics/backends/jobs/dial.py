@@ -16,9 +16,9 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from glue_ray_magics.backends.jobs.dashboard import Dashboard
 from glue_ray_magics.backends.jobs.mailboxes import NotebookMailboxes
 from glue_ray_magics.link.connection import Connection
+from glue_ray_magics.link.dashboard.encryption import new_context, secure
 from glue_ray_magics.link.dashboard.pace import Pace
 from glue_ray_magics.link.dashboard.record_stream import RecordStream
-from glue_ray_magics.link.dashboard.tls_connection import TlsConnection, new_context
 from glue_ray_magics.link.dashboard.wire import BINARY_FILES, TEXT_FILES, Handshake, Names
 from glue_ray_magics.link.frames import LinkBroken
 
@@ -45,7 +45,7 @@ def dial(
         dashboard.expire_packages([names.handshake])
         raise
     mailboxes = NotebookMailboxes(dashboard, node_id, names, handshake.attachment)
-    return TlsConnection(RecordStream(mailboxes, pace), context)
+    return secure(RecordStream(mailboxes, pace), context)
 
 
 def _await_answer(

@@ -17,10 +17,10 @@ from glue_ray_magics.cluster.job.upload_log import UploadLog
 from glue_ray_magics.cluster.job.wake_up import WakeUps
 from glue_ray_magics.cluster.ray_private import Store
 from glue_ray_magics.link.connection import Connection
+from glue_ray_magics.link.dashboard.encryption import context_trusting, secure
 from glue_ray_magics.link.dashboard.outbox import Capacity
 from glue_ray_magics.link.dashboard.pace import Pace
 from glue_ray_magics.link.dashboard.record_stream import RecordStream
-from glue_ray_magics.link.dashboard.tls_connection import TlsConnection, context_trusting
 from glue_ray_magics.link.dashboard.wire import (
     BINARY_FILES,
     Handshake,
@@ -193,7 +193,7 @@ class DashboardListener:
 
         def agree_on_keys() -> None:
             with contextlib.suppress(LinkBroken):
-                self._connections.put(TlsConnection(stream, context))
+                self._connections.put(secure(stream, context))
 
         # A notebook that vanishes half way must not hold up the next.
         threading.Thread(target=agree_on_keys, name="glue-ray-tls", daemon=True).start()

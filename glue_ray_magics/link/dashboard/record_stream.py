@@ -53,7 +53,7 @@ class Mailboxes(Protocol):
 
 
 class RecordStream:
-    """One side's end, with threads to post and one to poll. `TlsConnection` reads and writes."""
+    """One side's end, with threads to post and one to poll. A connection reads and writes."""
 
     def __init__(self, mailboxes: Mailboxes, pace: Pace) -> None:
         self._mailboxes = mailboxes

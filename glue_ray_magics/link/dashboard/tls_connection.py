@@ -1,13 +1,9 @@
-"""Frames inside TLS, inside a record stream.
-
-Records pass through Ray's log folder, which log collectors ship elsewhere. TLS gives each
-attachment keys that never leave the two processes, and needs only the standard library on the
-cluster. The notebook is the TLS server, since only it is sure to be able to make a certificate.
-"""
+"""Frames inside TLS, inside a record stream. encryption.py says why, and when."""
 
 from __future__ import annotations
 
 import io
+import secrets
 import ssl
 import threading
 from collections.abc import Callable, Sequence
@@ -21,40 +17,32 @@ _SLICE_BYTES = 2**18  # small enough to stay in the processor's cache
 _LARGE_FRAME_BYTES = 2**21
 
 
-def new_context(*, server: bool) -> ssl.SSLContext:
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if server else ssl.PROTOCOL_TLS_CLIENT)
-    context.minimum_version = ssl.TLSVersion.TLSv1_2
-    context.set_ciphers("ECDHE+AESGCM")  # for a cluster whose OpenSSL predates TLS 1.3
-    return context
-
-
-def context_trusting(certificate: str) -> ssl.SSLContext:
-    """The agent's side: it talks to the holder of this certificate's key, and nobody else."""
-    context = new_context(server=False)
-    context.check_hostname = False
-    context.load_verify_locations(cadata=certificate)
-    return context
-
-
 class TlsConnection:
     """A `Connection` between a notebook and a job's agent."""
 
     def __init__(self, stream: RecordStream, context: ssl.SSLContext) -> None:
-        """Shake hands. Raises LinkBroken, and then has closed the stream."""
+        """Shake hands. Raises LinkBroken."""
         self._stream = stream
         self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
-        self._tls = context.wrap_bio(
-            self._incoming, self._outgoing, server_side=context.protocol == ssl.PROTOCOL_TLS_SERVER
-        )
+        self.is_server = context.protocol == ssl.PROTOCOL_TLS_SERVER
+        self._tls = context.wrap_bio(self._incoming, self._outgoing, server_side=self.is_server)
         # OpenSSL's object is not safe for the sending and the receiving thread at once.
         self._using_tls = threading.Lock()
         self._sending = threading.Lock()
         self._plain = io.BufferedReader(_RawReader(self._read_into))
-        try:
-            self._shake_hands()
-        except BaseException:
-            stream.close()
-            raise
+        self._shake_hands()
+        self.agreed_protocol = self._tls.selected_alpn_protocol()
+
+    def share_last_secret(self, size: int) -> bytes:
+        """New random bytes, from client to server. What follows them in the stream is not TLS."""
+        if not self.is_server:
+            secret = secrets.token_bytes(size)
+            self._send_pieces([memoryview(secret)])
+            return secret
+        received, filled = memoryview(bytearray(size)), 0
+        while (filled := filled + self._decrypt_into(received[filled:])) < size:
+            self._feed(1)
+        return bytes(received)
 
     def send(self, frames: Sequence[Frame]) -> None:
         pieces = [memoryview(piece) for frame in frames for piece in frame.pieces()]
@@ -78,7 +66,8 @@ class TlsConnection:
                 self._tls.do_handshake()
             except ssl.SSLWantReadError:
                 self._flush()
-                self._feed()
+                # The server must not read past the client's secret.
+                self._feed(1 if self.is_server else _SLICE_BYTES)
             except ssl.SSLError as error:
                 raise LinkBroken(f"the two sides could not agree on a key: {error}") from error
             else:
@@ -106,8 +95,8 @@ class TlsConnection:
         if sealed:
             self._stream.write(sealed, more=more)
 
-    def _feed(self) -> None:
-        sealed = self._stream.read(_SLICE_BYTES)
+    def _feed(self, limit: int = _SLICE_BYTES) -> None:
+        sealed = self._stream.read(limit)
         with self._using_tls:
             self._incoming.write(sealed)
 
