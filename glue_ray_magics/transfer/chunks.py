@@ -9,12 +9,16 @@ import bisect
 import contextlib
 import itertools
 import mmap
-import zlib
 from collections.abc import Iterator, Sequence
 from typing import Protocol
 
 from glue_ray_magics.link.errors import TransferError
 from glue_ray_magics.link.frames import Bytes
+
+try:
+    from zlib_ng.zlib_ng import crc32  # the same sums, several times sooner
+except ImportError:  # a cluster need not have it
+    from zlib import crc32
 
 MAX_TRANSFER_BYTES = 4 * 2**30
 CHUNK_BYTES = 4 * 2**20
@@ -102,7 +106,7 @@ class Source(_Stream):
         """The chunk and its checksum."""
         pieces = [self._parts[part].read(start, stop) for part, start, stop in self._spans(chunk)]
         data = pieces[0] if len(pieces) == 1 else b"".join(pieces)
-        return data, zlib.crc32(data)
+        return data, crc32(data)
 
 
 class Sink(_Stream):
@@ -119,7 +123,7 @@ class Sink(_Stream):
         if chunk in self._received:
             return True
         rest = memoryview(data)
-        if len(rest) != self.chunk_size(chunk) or zlib.crc32(rest) != checksum:
+        if len(rest) != self.chunk_size(chunk) or crc32(rest) != checksum:
             return False
         for part, start, stop in spans:
             self._parts[part].write(start, rest[: stop - start])

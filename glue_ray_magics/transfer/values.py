@@ -7,19 +7,20 @@ plain data and raw buffers first.
 
 from __future__ import annotations
 
+import functools
 import importlib
 import io
 import pickle
 import sys
 import types
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from glue_ray_magics.common.cloud_pickle import cloudpickle
 from glue_ray_magics.common.versions import library_versions
 from glue_ray_magics.keras_state.models import dump_model, is_keras_model, load_model
-from glue_ray_magics.link.errors import TransferError
-from glue_ray_magics.link.transfer_calls import ValuesOffer
+from glue_ray_magics.link.errors import GlueRayError, TransferError
+from glue_ray_magics.link.transfer_calls import ValuesOffer, Versions
 from glue_ray_magics.transfer import array_values, torch_values
 from glue_ray_magics.transfer.chunks import (
     Memory,
@@ -45,11 +46,12 @@ def require_names(namespace: Mapping[str, Any], names: Sequence[str], side: str)
 
 
 def offer_values(
-    namespace: Mapping[str, Any], names: Sequence[str], theirs: Mapping[str, str], side: str
+    namespace: Mapping[str, Any], names: Sequence[str], theirs: Callable[[], Versions], side: str
 ) -> tuple[ValuesOffer, Source]:
     """A description of the values, for `ValueReceiver`, and their bytes.
 
-    `theirs` is the receiver's `library_versions()`.
+    `theirs` gives the receiver's `library_versions()`. That may take a round trip, so it is called
+    only for a value that depends on them, and once.
     """
     require_names(namespace, names, side)
     pickler = _Pickler(_Output(), theirs)
@@ -141,10 +143,10 @@ class _Output:
 class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
     """Pickles for a receiver with the given versions, and refuses what could not work there."""
 
-    def __init__(self, output: _Output, theirs: Mapping[str, str]) -> None:
+    def __init__(self, output: _Output, theirs: Callable[[], Versions]) -> None:
         super().__init__(output, protocol=5, buffer_callback=output.take_buffer)
         self.output = output
-        self._theirs = theirs
+        self._theirs = functools.cache(theirs)
         self._ours = library_versions()
 
     def add(self, name: str, value: object) -> None:
@@ -152,6 +154,8 @@ class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
             self.dump(value)
         except TransferError as error:
             raise TransferError(f"Cannot move {name}. {error}") from error
+        except GlueRayError:
+            raise  # the session did not tell its versions
         except Exception as error:
             raise TransferError(
                 f"Cannot move {name}, a {type(value).__name__}: {error}. Move the data that it "
@@ -169,14 +173,15 @@ class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
         if library == "pandas" and (self._differs("pandas") or self._differs("pyarrow")):
             from glue_ray_magics.transfer.pandas_values import reduce_pandas
 
-            return reduce_pandas(value, arrow="pyarrow" in self._ours and "pyarrow" in self._theirs)
+            both_have_arrow = "pyarrow" in self._ours and "pyarrow" in self._theirs()
+            return reduce_pandas(value, arrow=both_have_arrow)
         if library == "ray":
             advice = _RAY_ADVICE.get(kind.__name__, "Move the plain data that it gives instead.")
             raise TransferError(f"A Ray {kind.__name__} works only where it was made. {advice}")
         if kind is types.CodeType and self._differs("Python"):
             raise TransferError(
                 f"It holds code ({value.co_name}), which cannot go from Python "
-                f"{self._ours['Python']} to {self._theirs['Python']}. Define that in a cell on "
+                f"{self._ours['Python']} to {self._theirs()['Python']}. Define that in a cell on "
                 "the other side, or in a module under %working_dir."
             )
         if ("keras" in sys.modules or "tf_keras" in sys.modules) and is_keras_model(value):
@@ -186,7 +191,7 @@ class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
         return super().reducer_override(value)
 
     def _differs(self, library: str) -> bool:
-        return self._ours.get(library) != self._theirs.get(library)
+        return self._ours.get(library) != self._theirs().get(library)
 
 
 class _Unpickler(pickle.Unpickler):

@@ -23,13 +23,18 @@ from tests.support.notebook import Notebook, wait_until
 from tests.support.transfers import NearSession
 
 
+def todays_exchanges():
+    """A `%push` asks for the session's versions only if its values depend on them."""
+    return [each for each in exchanges() if each[0].body.get("method") != "transfer.versions"]
+
+
 class ReplayedAgent:
     """Listens where a session's agent and kernel do, and answers as the recording did."""
 
     def __init__(self, folder):
         self.heard = []
         self.acks = []
-        self._exchanges = iter(exchanges())
+        self._exchanges = iter(todays_exchanges())
         self._listeners = [socket.socket(socket.AF_UNIX) for _ in range(2)]
         for listener, name in zip(self._listeners, ("agent", "calls")):
             listener.bind(str(folder / name))
@@ -100,7 +105,7 @@ def test_the_notebook_says_what_it_said_and_understands_the_answers(replayed):
     notebook, agent = replayed
     results = {cell: notebook.execute(cell, timeout=60) for cell in (*CELLS, "%stop_session")}
 
-    expected = [frame for frame, _ in exchanges()]
+    expected = [frame for frame, _ in todays_exchanges()]
     heard = [
         without_additions(frame, released) if frame.kind == released.kind == "start" else frame
         for frame, released in zip(agent.heard, expected)

@@ -1,4 +1,5 @@
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -129,6 +130,34 @@ def test_code_is_refused_between_python_versions(old_session):
     old_session.run("def double(n): return 2 * n")
     with pytest.raises(TransferError, match=r"double.*Python 3\.9 to 3\.\d\d.*%working_dir"):
         host.pull("double")
+
+
+@pytest.mark.parametrize(
+    ("value", "asked"), [("np.ones(3)", 0), ("[pd.Series([1]), pa.array([1]), lambda: 1]", 1)]
+)
+def test_a_push_asks_for_the_sessions_versions_once_and_only_if_they_matter(host, value, asked):
+    host.namespace["x"] = eval(value, LOCAL)
+    host.push("x")
+    assert host.session.methods.count("transfer.versions") == asked
+
+
+def test_a_session_that_is_lost_while_values_are_pickled_is_not_blamed_on_them(host):
+    def lose(method, arguments, call):
+        raise SessionLostError("The session has ended.")
+
+    host.namespace["x"], host.session.meddle = pd.Series([1]), lose
+    with pytest.raises(SessionLostError, match=r"^The session has ended"):
+        host.push("x")
+
+
+def test_a_side_without_zlib_ng_has_the_same_checksums():
+    code = (
+        "import sys; sys.modules['zlib_ng'] = None\n"
+        "from glue_ray_magics.transfer.chunks import Memory, Source\n"
+        "print(Source([Memory(bytes(range(256)) * 999)]).read(0)[1])"
+    )
+    ours = Source([Memory(bytes(range(256)) * 999)]).read(0)[1]
+    assert int(subprocess.check_output([sys.executable, "-c", code])) == ours
 
 
 def test_functions_and_classes_from_cells_cross():

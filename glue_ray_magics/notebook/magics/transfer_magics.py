@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import keyword
 import os
 import unicodedata
@@ -58,7 +59,7 @@ def _push(host: Host, names: list[str]) -> None:
 
     require_names(host.namespace, names, _HERE)  # before a session is started for nothing
     caller = host.caller()
-    theirs = calls.VERSIONS.ask(caller, {})
+    theirs = functools.partial(calls.VERSIONS.ask, caller, {})
     offer, source = offer_values(host.namespace, names, theirs, _HERE)
     shown = ", ".join(names)
     with Transfer(caller) as transfer, Progress(f"Pushing {shown}", source.size) as progress:

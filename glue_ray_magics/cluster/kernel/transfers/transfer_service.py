@@ -76,7 +76,8 @@ class _Service:
     def _pull(self, given: calls.PullArguments) -> Opening[calls.ValuesOffer]:
         from glue_ray_magics.transfer.values import offer_values
 
-        offer, source = offer_values(self._shell.user_ns, given["names"], given["versions"], _HERE)
+        names, theirs = given["names"], given["versions"]
+        offer, source = offer_values(self._shell.user_ns, names, lambda: theirs, _HERE)
         return Opening(offer, source=source)
 
     def _upload(self, given: calls.UploadArguments) -> Opening[calls.UploadAnswer]:
