@@ -123,7 +123,7 @@ print(result.metrics["rank"], result.metrics["training_iteration"])
         pytest.param("tune_functions", "ray", marks=pytest.mark.soak),
         ("train_session", "ray"),
         pytest.param("tune_trainer", "ray", marks=pytest.mark.soak),
-        pytest.param("train_tensorflow", "tensorflow", marks=pytest.mark.soak),
+        ("train_tensorflow", "tensorflow"),
         pytest.param("train_tensorflow_2_0", "tensorflow", marks=pytest.mark.soak),
         pytest.param("tune_keras", "tensorflow", marks=pytest.mark.soak),
         pytest.param("train_torch", "torch", marks=pytest.mark.soak),
@@ -302,6 +302,7 @@ scored = predictor.predict(
     assert kernel.evaluate("scored['pid'].nunique()") >= 2
 
 
+@pytest.mark.soak
 @pytest.mark.timeout(1500)
 def test_the_air_starter_runs_unedited(kernel, s3, shared):
     rows = (shared / "data" / "breast_cancer.csv").read_bytes()

@@ -36,6 +36,7 @@ def test_the_estimator_example_finds_its_line(tmp_path):
     assert text.count("price = 3.0 * area + -2.0 * age + 1.0") == 2
 
 
+@pytest.mark.soak
 def test_tensorflows_tutorial_runs_unedited(shared, tmp_path):
     data = shutil.copytree(shared / "data" / "tfds", tmp_path / "tfds")
     source = shared / "acceptance" / "keras_mirrored_mnist.ipynb"
