@@ -26,6 +26,7 @@ from tests.released.package import ABSENT, unpack_released
 from tests.support.notebook import Notebook
 
 _DELAY_SECONDS = 0.03
+_CELL_ROUNDS = 60  # one round's ratio varies by a fifth either way
 _HTTP_METHODS = {"%pull": "GET", "%push": "PUT"}
 
 
@@ -59,7 +60,7 @@ def cells(bench: Bench) -> None:
             "cluster": partial(milliseconds, ours),
             "ipykernel": partial(milliseconds, stock),
         }
-        print(compare("Round trip of a trivial cell, ms", contenders))
+        print(compare("Round trip of a trivial cell, ms", contenders, _CELL_ROUNDS))
 
 
 def _alone(notebook: Notebook, rivals: list[Notebook], code: str) -> float:
