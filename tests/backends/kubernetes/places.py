@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import os
 import shutil
+import time
 
 import pytest
 import yaml
@@ -19,6 +20,7 @@ from tests.support.notebook import wait_until
 # `make test-kubernetes` sets it.
 REAL = os.environ.get("TEST_ON_CURRENT_CONTEXT")
 SMALL_NODES = {"GLUE_RAY_CLUSTER": "kubernetes", "GLUE_RAY_WORKER_TYPE": "cpu=4,memory=8Gi"}
+_SETTLE_SECONDS = 1.0
 _OURS = "app.kubernetes.io/managed-by=glue-ray-magics"
 
 
@@ -48,9 +50,14 @@ class Namespace:
         return [name for name in names if name.startswith("glue-ray-")]
 
     def assert_clean(self, seconds=60):
-        with contextlib.suppress(AssertionError):
-            wait_until(lambda: not self.leftovers(), seconds)
-        assert self.leftovers() == []
+        """It must stay so: an operator that is a round behind makes a pod, which then goes."""
+        clean_since = time.monotonic()
+        deadline = clean_since + seconds
+        while (left := self.leftovers()) or time.monotonic() < clean_since + _SETTLE_SECONDS:
+            if left:
+                clean_since = time.monotonic()
+                assert clean_since < deadline, f"left behind: {left}"
+            time.sleep(0.1)
 
     def clear(self):
         for job in self.ray_jobs():
