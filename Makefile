@@ -80,12 +80,12 @@ test-full: setup-full
 	@$(BOTH_LANES) MARKS="full and not soak"
 
 lane-ray:
-	$(BIN)/pytest -m "not no_ray and $(MARKS)" --durations=15
+	$(WRAPPER) $(BIN)/pytest -m "not no_ray and $(MARKS)" --durations=15
 
 # Its report is held back until it ends, so that the two do not mix.
 lane-no-ray:
-	@report=$$($(BIN)/pytest -m "no_ray and $(MARKS)" --durations=10 2>&1); status=$$?; \
-		printf '\n%s\n' "$$report"; exit $$status
+	@report=$$($(WRAPPER) $(BIN)/pytest -m "no_ray and $(MARKS)" --durations=10 2>&1); \
+		status=$$?; printf '\n%s\n' "$$report"; exit $$status
 
 # On the kubeconfig's current context. The image needs these, or has them installed.
 PACKAGES ?= tensorflow,tf-keras,ipywidgets,matplotlib,plotly,tqdm

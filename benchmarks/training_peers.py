@@ -11,6 +11,8 @@ import ray
 import tensorflow as tf
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from glue_ray_magics.common.free_port import free_port
+
 BATCH = 128  # 64 rows on each of two workers
 EPOCHS = 3
 WIDE_STEPS = 60
@@ -101,9 +103,7 @@ class Rival:
     """A worker with stock Keras, and the threads that a `%%distributed` worker has."""
 
     def address(self):
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            return f"127.0.0.1:{probe.getsockname()[1]}"
+        return f"127.0.0.1:{free_port()}"
 
     def join(self, index, addresses):
         task = {"type": "worker", "index": index}

@@ -11,6 +11,9 @@ from pathlib import Path
 
 import nbformat
 from jupyter_client import KernelManager
+from jupyter_client.connect import port_names
+
+from glue_ray_magics.common.free_port import free_port
 
 _STYLE = re.compile(r"\x1b\[[\d;]*[A-Za-z]")
 # A fifth of a gigabyte or so for each object store; tests share their machine.
@@ -102,10 +105,13 @@ class Notebook:
     def __init__(self, cwd, env=None, kernel_name="glue_ray", wait=True):
         self.cwd = Path(cwd)
         self.env = kernel_environment(env)
-        self.manager = KernelManager(kernel_name=kernel_name)
+        # Jupyter's own choice of ports can be taken by another process while the kernel starts.
+        ports = {name: free_port() for name in port_names}
+        self.manager = KernelManager(kernel_name=kernel_name, cache_ports=False, **ports)
         self.manager.start_kernel(cwd=str(cwd), env=self.env)
         self.client = self.manager.client()
-        self.client.start_channels()
+        # Nothing here reads the heartbeat, whose thread can block for good in `send`.
+        self.client.start_channels(hb=False)
         if wait:
             self.client.wait_for_ready(timeout=120)
         self._results = {}

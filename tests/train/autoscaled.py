@@ -16,7 +16,8 @@ from pathlib import Path
 import psutil
 from ray.autoscaler._private.fake_multi_node import node_provider
 
-from tests.backends.jobs.cluster import ROOT, free_port
+from glue_ray_magics.common.free_port import free_port
+from tests.backends.jobs.cluster import ROOT
 from tests.support.notebook import wait_until
 
 HEAD_ID = node_provider.FAKE_HEAD_NODE_ID

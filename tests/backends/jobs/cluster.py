@@ -4,7 +4,6 @@ import contextlib
 import json
 import secrets
 import shutil
-import socket
 import subprocess
 import sys
 import tempfile
@@ -13,6 +12,7 @@ from pathlib import Path
 import psutil
 import requests
 
+from glue_ray_magics.common.free_port import free_port
 from glue_ray_magics.link.dashboard.wire import decode_lines
 from tests.support.notebook import wait_until
 
@@ -30,12 +30,6 @@ except ImportError:
 for key in GcsClient(address=sys.argv[1]).internal_kv_keys(b"gcs://glue-ray-", None):
     print(key.decode())
 """
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 class Cluster:

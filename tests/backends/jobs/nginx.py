@@ -5,7 +5,7 @@ import shutil
 import socket
 import subprocess
 
-from tests.backends.jobs.cluster import free_port
+from glue_ray_magics.common.free_port import free_port
 from tests.support.notebook import wait_until
 
 NGINX = shutil.which("nginx") or shutil.which("nginx", path="/usr/sbin")

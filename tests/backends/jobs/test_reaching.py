@@ -13,9 +13,9 @@ import pytest
 from glue_ray_magics.backends.jobs.address import Address
 from glue_ray_magics.backends.jobs.backend import JobsBackend
 from glue_ray_magics.backends.jobs.url_provider import UrlProvider
+from glue_ray_magics.common.free_port import free_port
 from glue_ray_magics.link.errors import ClusterError, SettingError
 from glue_ray_magics.settings.settings import Settings
-from tests.backends.jobs.cluster import free_port
 from tests.support.certificates import make_certificate
 
 pytestmark = pytest.mark.no_ray

@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from glue_ray_magics.cluster.ray_private import TRAINER_BASES
+from glue_ray_magics.common.free_port import free_port
 from glue_ray_magics.settings.argument_limits import MAX_CLUSTER_BYTES
 from tests.backends.jobs.cells import (
     glue_ray,
@@ -20,7 +21,7 @@ from tests.backends.jobs.cells import (
     session_id,
     stopping_notebook,
 )
-from tests.backends.jobs.cluster import free_port, stock_cluster
+from tests.backends.jobs.cluster import stock_cluster
 from tests.backends.jobs.nginx import NGINX, nginx_before
 from tests.backends.jobs.proxy import Proxy
 from tests.cluster.environment.index import Index, build_wheel

@@ -8,6 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from glue_ray_magics.common.free_port import free_port
 from glue_ray_magics.train.core.messages import Notice
 from glue_ray_magics.train.keras import gpus, tf_private
 from glue_ray_magics.train.keras.strategy import ports
@@ -53,7 +54,7 @@ class Server:
         # All ranks must choose alike, also if only some can use their GPUs.
         share = min(rank.exchange("starting a strategy", self._place.gpus * self.has_gpus))
         self.uses_nccl = share >= 1
-        port = ports.free_port(host)
+        port = free_port(host)
         cluster = {"worker": rank.exchange("starting a strategy", ports.address(host, port))}
         _go_past_proxies(cluster["worker"])
         task = {"type": "worker", "index": rank.index}
