@@ -100,7 +100,7 @@ def install(
     if request.needs_installer:
         installer.install(request, supervision)
     # Only now is it known which TensorFlow came, and whether one did.
-    if _has_chosen_a_clash(request, target, below):
+    if _needs_older_numpy(request, _as_imported(target, below), below):
         bounded = replace(plan, unmet=[*plan.unmet, NUMPY_FOR_TENSORFLOW])
         # If something needs the newer NumPy, it stays, and a note says what follows.
         installer.try_to_install(replace(request, plan=bounded), supervision)
@@ -108,7 +108,7 @@ def install(
 
     added = Inventory([target.site])
     has_tensorflow = any(name in plan.names or added.get(name) for name in TENSORFLOW_NAMES)
-    keras = missing_keras(Inventory([target.site, *below.paths]))
+    keras = missing_keras(_as_imported(target, below))
     if keras and has_tensorflow and plan.wants_keras_2 and "--no-deps" not in request.options:
         try:
             # Its one dependency is `tensorflow`, which must not join `tensorflow-cpu`.
@@ -128,15 +128,19 @@ def install(
     if len(notes) > _MOST_NOTES:
         notes[_MOST_NOTES:] = [f"The same goes for {len(notes) - _MOST_NOTES} more packages."]
     notes += unmet_by_kept(added, below, kept)
-    clash = numpy_clash(Inventory([target.site, *below.paths]))
+    clash = numpy_clash(_as_imported(target, below))
     if clash and (has_tensorflow or added.get("numpy")):
         notes.append(clash)
     return Outcome(list(added), notes, kept)
 
 
-def _has_chosen_a_clash(request: Request, target: VirtualEnv, below: Inventory) -> bool:
+def _as_imported(target: VirtualEnv, below: Inventory) -> Inventory:
+    """What the session would find at this point of the install."""
+    return Inventory([target.site, *below.paths])
+
+
+def _needs_older_numpy(request: Request, now: Inventory, below: Inventory) -> bool:
     """Whether TensorFlow is asked for or either package is new, and the two do not go together."""
-    now = Inventory([target.site, *below.paths])
     if "--no-deps" in request.options or not numpy_clash(now):
         return False
     is_new = (str(now.get(name)) != str(below.get(name)) for name in (*TENSORFLOW_NAMES, "numpy"))

@@ -23,7 +23,7 @@ _FIRST_TENSORFLOW_WITH_KERAS_3 = (2, 16)
 # TensorFlow sets an attribute on `numpy.issubdtype`, which is built in from NumPy 2.6 on. Its own
 # metadata admits that NumPy, so an installer would choose it.
 _FIRST_NUMPY_THAT_BREAKS_TENSORFLOW, _LAST_TENSORFLOW_THAT_IT_BREAKS = (2, 6), (2, 22)
-NUMPY_FOR_TENSORFLOW = "numpy<2.6"
+NUMPY_FOR_TENSORFLOW = "numpy<{}.{}".format(*_FIRST_NUMPY_THAT_BREAKS_TENSORFLOW)
 _RAY_ML_EXTRAS = {"data", "train", "tune"}
 _ARCHIVE_SUFFIXES = (".whl", ".tar.gz", ".tgz", ".zip", ".tar.bz2")
 _PLAIN_REQUIREMENT = re.compile(r"[\w.-]+(\[[\w,-]*\])?(,?[<>=!~]=?\d[\d.]*)* ?(;.*)?")

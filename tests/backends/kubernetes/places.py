@@ -50,7 +50,7 @@ class Namespace:
         return [name for name in names if name.startswith("glue-ray-")]
 
     def assert_clean(self, seconds=60):
-        """It must stay so: an operator that is a round behind makes a pod, which then goes."""
+        """It must stay so: an operator that is a round behind could still make a pod."""
         clean_since = time.monotonic()
         deadline = clean_since + seconds
         while (left := self.leftovers()) or time.monotonic() < clean_since + _SETTLE_SECONDS:
