@@ -52,6 +52,11 @@ class Frame:
         prefix = _PREFIX.pack(_MAGIC, VERSION, len(sizes), len(text))
         return [prefix + struct.pack(f"!{len(sizes)}I", *sizes) + text, *self.buffers]
 
+    def byte_views(self) -> list[memoryview]:
+        """Its pieces that are not empty, in a form whose length and slices count bytes."""
+        views = (memoryview(piece) for piece in self.pieces())
+        return [view.cast("B") for view in views if view.nbytes]
+
     def encode(self) -> bytes:
         return b"".join(self.pieces())
 

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import cryptography
 import pytest
+from cryptography.hazmat.primitives.ciphers import algorithms
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from hypothesis import given
 from hypothesis import strategies as st
@@ -100,6 +101,40 @@ def test_frames_are_sealed_if_the_cluster_can_and_otherwise_stay_in_tls(cluster_
     assert [end.receive() for end in ends] == [FRAME, FRAME]
     assert not any(b"marker" in stream.written for stream in streams)
     assert streams[0].written[-16:] != streams[1].written[-16:], "each way has its own key"
+
+
+def test_a_cluster_whose_cryptography_panics_stays_in_tls(monkeypatch):
+    class Panic(BaseException):
+        pass
+
+    class BrokenInstall:
+        def find_spec(self, name, path, target=None):
+            if name.startswith("cryptography."):
+                raise Panic
+
+    server, certificate = new_identity()
+    with monkeypatch.context() as patch:
+        patch.delitem(sys.modules, "cryptography.hazmat.primitives.ciphers")
+        patch.setattr(sys, "meta_path", [BrokenInstall(), *sys.meta_path])
+        client = context_trusting(certificate)
+    with ThreadPoolExecutor(2) as pool:
+        ends = list(pool.map(secure, joined_streams(), (server, client)))
+    assert [type(end) for end in ends] == [TlsConnection, TlsConnection]
+
+
+def test_after_an_interrupt_the_next_send_still_goes_to_the_closed_stream(monkeypatch):
+    def interrupt(key):
+        raise KeyboardInterrupt
+
+    stream = Stream()
+    connection = SealedConnection(stream, UP, DOWN)
+    monkeypatch.setattr(algorithms, "AES", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        connection.send([FRAME])
+    monkeypatch.undo()
+    assert (stream.is_closed, stream.written) == (True, b"")
+    connection.send([FRAME])  # a real stream answers this with LinkBroken
+    assert stream.written
 
 
 def test_a_frame_may_share_a_record_with_the_end_of_the_handshake():

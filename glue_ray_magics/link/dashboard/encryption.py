@@ -15,7 +15,7 @@ import ssl
 
 from glue_ray_magics.common.versions import version_of
 from glue_ray_magics.link.connection import Connection
-from glue_ray_magics.link.dashboard.record_stream import RecordStream
+from glue_ray_magics.link.dashboard.record_stream import RecordStream, closed_on_failure
 from glue_ray_magics.link.dashboard.tls_connection import TlsConnection
 
 SEALED_FRAMES = "glue-ray-sealed-1"
@@ -43,16 +43,13 @@ def context_trusting(certificate: str) -> ssl.SSLContext:
 
 def secure(stream: RecordStream, context: ssl.SSLContext) -> Connection:
     """Raises LinkBroken, and then has closed the stream."""
-    try:
+    with closed_on_failure(stream):
         tls = TlsConnection(stream, context)
         if tls.agreed_protocol != SEALED_FRAMES:
             return tls
         from glue_ray_magics.link.dashboard.sealed_connection import KEY_BYTES, SealedConnection
 
         keys = tls.share_last_secret(2 * KEY_BYTES)
-    except BaseException:
-        stream.close()
-        raise
     agents, notebooks = keys[:KEY_BYTES], keys[KEY_BYTES:]
     if tls.is_server:
         return SealedConnection(stream, notebooks, agents)
@@ -63,6 +60,8 @@ def _can_seal() -> bool:
     """`ray[default]` brings cryptography nowadays, but a cluster need not have it."""
     try:
         import cryptography.hazmat.primitives.ciphers
-    except ImportError:
+    except KeyboardInterrupt:
+        raise
+    except BaseException:  # a broken install raises Rust's panic, which is no Exception
         return False
     return version_of(cryptography.__version__) >= _OLDEST_CRYPTOGRAPHY

@@ -17,7 +17,7 @@ import struct
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Protocol
 
 from glue_ray_magics.link.dashboard.outbox import HELD_BYTES, Capacity, Load, Outbox
@@ -266,3 +266,13 @@ def start_thread(name: str, function: Callable[..., None], *arguments: object) -
     thread = threading.Thread(target=function, args=arguments, name=f"glue-ray-{name}", daemon=True)
     thread.start()
     return thread
+
+
+@contextlib.contextmanager
+def closed_on_failure(stream: RecordStream) -> Iterator[None]:
+    """Half a message may have gone, as after KeyboardInterrupt; nothing can follow it."""
+    try:
+        yield
+    except BaseException:
+        stream.close()
+        raise

@@ -20,7 +20,7 @@ from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 
 from glue_ray_magics.common.allocator import let_buffers_be_reused
-from glue_ray_magics.link.dashboard.record_stream import RecordStream
+from glue_ray_magics.link.dashboard.record_stream import RecordStream, closed_on_failure
 from glue_ray_magics.link.frames import MAX_FRAME_BYTES, BadFrame, Frame, LinkBroken, frame_in
 
 KEY_BYTES = 32
@@ -43,16 +43,10 @@ class SealedConnection:
     def send(self, frames: Sequence[Frame]) -> None:
         messages: list[list[memoryview]] = []
         for frame in frames:
-            views = (memoryview(piece) for piece in frame.pieces())
-            pieces = [view.cast("B") for view in views if view.nbytes]
+            pieces = frame.byte_views()
             messages += [[memoryview(_LENGTH.pack(sum(map(len, pieces))))], pieces]
-        with self._sending:
-            try:
-                self._write(itertools.chain.from_iterable(map(self._seal, messages)))
-            except BaseException:
-                # Half a frame may have gone, as after KeyboardInterrupt; nothing can follow it.
-                self._stream.close()
-                raise
+        with self._sending, closed_on_failure(self._stream):
+            self._write(itertools.chain.from_iterable(map(self._seal, messages)))
 
     def receive(self) -> Frame:
         (length,) = _LENGTH.unpack(self._open(_LENGTH.size))
@@ -104,5 +98,8 @@ class SealedConnection:
 
 def _ciphers(key: bytes) -> Iterator[Cipher[modes.GCM]]:
     """One for each message, since a nonce must never serve twice."""
-    for number in itertools.count():
-        yield Cipher(algorithms.AES(key), modes.GCM(number.to_bytes(_NONCE_BYTES, "big")))
+
+    def cipher(number: int) -> Cipher[modes.GCM]:
+        return Cipher(algorithms.AES(key), modes.GCM(number.to_bytes(_NONCE_BYTES, "big")))
+
+    return map(cipher, itertools.count())  # a generator would end at a KeyboardInterrupt

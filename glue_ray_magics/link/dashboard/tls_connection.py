@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 from glue_ray_magics.common.allocator import let_buffers_be_reused
-from glue_ray_magics.link.dashboard.record_stream import RecordStream
+from glue_ray_magics.link.dashboard.record_stream import RecordStream, closed_on_failure
 from glue_ray_magics.link.frames import Frame, LinkBroken, read_frame
 
 _SLICE_BYTES = 2**18  # small enough to stay in the processor's cache
@@ -45,14 +45,9 @@ class TlsConnection:
         return bytes(received)
 
     def send(self, frames: Sequence[Frame]) -> None:
-        pieces = [memoryview(piece) for frame in frames for piece in frame.pieces()]
-        with self._sending:
-            try:
-                self._send_pieces([piece.cast("B") for piece in pieces if piece.nbytes])
-            except BaseException:
-                # Half a frame may have gone, as after KeyboardInterrupt; nothing can follow it.
-                self._stream.close()
-                raise
+        pieces = [piece for frame in frames for piece in frame.byte_views()]
+        with self._sending, closed_on_failure(self._stream):
+            self._send_pieces(pieces)
 
     def receive(self) -> Frame:
         return read_frame(self._plain.read)
