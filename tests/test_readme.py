@@ -5,6 +5,10 @@ import re
 
 import pytest
 
+from glue_ray_magics.common.long_errors import MOST_CHARACTERS
+from glue_ray_magics.settings import argument_limits
+from glue_ray_magics.transfer.chunks import MAX_TRANSFER_BYTES
+from glue_ray_magics.transfer.file_trees import MAX_FILES
 from tests.support.manual import ROOT, snippets
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -34,6 +38,21 @@ def test_the_page_on_transfers_moves_what_it_says(open_notebook, tmp_path):
     assert notebook.run("%%local\ntotals.to_dict()").value == "{'jam': 4.5, 'tea': 6.5}"
     assert (tmp_path / "results/rows.csv").read_text() == "1,2"
     assert notebook.evaluate("os.getcwd()", "import os") == str(tmp_path / "project")
+
+
+@pytest.mark.no_ray
+@pytest.mark.parametrize(
+    ("page", "words"),
+    [
+        ("glue.md", f"{argument_limits.MAX_ARGUMENT_BYTES:,} bytes each"),
+        ("glue.md", f"{argument_limits.MAX_LOCAL_BYTES:,} in all"),
+        ("glue.md", f"{argument_limits.MAX_CLUSTER_BYTES:,} bytes in all"),
+        ("troubleshooting.md", f"at most {MOST_CHARACTERS:,} characters"),
+        ("transfers.md", f"at most {MAX_TRANSFER_BYTES // 2**30} GiB and {MAX_FILES:,} files"),
+    ],
+)
+def test_the_manual_states_the_limits_that_the_code_has(page, words):
+    assert words in (ROOT / "docs" / page).read_text(encoding="utf-8")
 
 
 @pytest.mark.no_ray

@@ -134,7 +134,7 @@ def test_a_huge_error_on_the_workers_is_shown_by_its_two_ends(group):
     result = group.fail("%%distributed\nraise ValueError('x' * 20_000_000 + 'last')")
     assert result.evalue.endswith("xlast")
     assert "at most 100,000" in result.traceback
-    assert len(result.traceback) < 110_000
+    assert max(len(result.evalue), len(result.traceback)) < 110_000
 
 
 def test_only_magics_about_display_run_on_the_workers(group):

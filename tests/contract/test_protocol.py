@@ -1,10 +1,13 @@
 """The rest of Jupyter's protocol, and that a cell gives what it would on stock ipykernel."""
 
+import json
 import re
+import sys
 
 import pytest
 
 from tests.support.notebook import Notebook
+from tests.support.peak_memory import MEMORY
 
 CELLS = [
     "print('out'); import sys; print('err', file=sys.stderr)",
@@ -186,3 +189,19 @@ def test_a_huge_error_is_shown_once_by_its_two_ends(session):
     assert re.fullmatch(r"firstx+\n.* at most 100,000\.\]\nx+last", result.evalue)
     assert len(result.evalue) <= 100_000
     assert len(result.traceback) < 110_000
+    # The message and the traceback, in the error and in the reply.
+    assert len(json.dumps([result.of_type("error"), result.reply])) < 4 * 110_000
+
+
+@pytest.mark.full
+@pytest.mark.skipif(sys.platform != "linux", reason="reads peak memory from /proc")
+@pytest.mark.not_on("local", "jobs")
+def test_a_huge_error_is_not_copied_over_and_over(session):
+    size = 200_000_000
+    session.run(f"text = 'x' * {size}{MEMORY}")
+    session.run(f"%%local{MEMORY}")
+    session.fail("raise ValueError(text)")
+    growth = f"(memory('VmHWM') - at_rest) / {size}"
+    assert session.evaluate(growth) < 2.5
+    assert float(session.run(f"%%local\n{growth}").value) < 0.5
+    session.run("del text")

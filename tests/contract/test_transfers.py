@@ -3,16 +3,8 @@ import sys
 
 import pytest
 
+from tests.support.peak_memory import MEMORY
 from tests.support.session_files import check_pip, check_working_dir
-
-MEMORY = """
-def memory(field):
-    with open("/proc/self/status") as status:
-        return next(int(line.split()[1]) * 1024 for line in status if line.startswith(field))
-with open("/proc/self/clear_refs", "w") as control:
-    control.write("5")  # starts the peak anew
-at_rest = memory("VmRSS")
-"""
 
 
 def test_variables_make_the_round_trip(session):

@@ -122,6 +122,7 @@ def test_a_masked_tag_is_nowhere_in_clear(open_notebook, traces):
     notebook = open_notebook()
     notebook.run('%%tags\n{"team": "vision", "api_token": "hunter2"}')
     notebook.run("import os")
+    assert "hunter" not in json.dumps(traces.records()), "the first record, before it is rewritten"
     notebook.run('%%tags\n{"source": "https://me:hunter3@host/x"}')
     for shown in (
         json.dumps(notebook.run("%status").displays),

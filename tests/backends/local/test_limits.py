@@ -34,6 +34,16 @@ def test_three_nodes_with_few_open_files_and_the_largest_argument(open_notebook)
 
 
 @pytest.mark.full
+def test_a_hundred_workers_under_the_lowest_hard_limit_are_one_node_and_a_note(open_notebook):
+    notebook = open_notebook()
+    notebook.run("%%local\nimport resource; resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))")
+    started = notebook.run("%number_of_workers 100\nlen(ray.nodes())")
+    assert started.value == "1"
+    assert "%number_of_workers is 100, but this machine (128 open files" in started.text
+    assert "Traceback" not in started.text
+
+
+@pytest.mark.full
 def test_a_start_that_fails_gives_its_cause_and_no_traceback(open_notebook):
     notebook = open_notebook()
     late = notebook.fail("%start_timeout 0.001\nprint(1)").evalue
@@ -54,7 +64,7 @@ def test_a_kernel_that_never_connects_ends_the_start(open_notebook, tmp_path):
     assert "could not connect to Ray within its %start_timeout of 0.5 minutes" in late
 
 
-@pytest.mark.soak
+@pytest.mark.full
 def test_an_install_does_not_count_towards_the_start_timeout(open_notebook, tmp_path):
     with contextlib.closing(Index(tmp_path)) as index:
         index.add("slow_kit", "1.0")
