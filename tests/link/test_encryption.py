@@ -7,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import cryptography
 import pytest
-from cryptography.hazmat.primitives.ciphers import algorithms
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from hypothesis import given
 from hypothesis import strategies as st
@@ -123,12 +122,12 @@ def test_a_cluster_whose_cryptography_panics_stays_in_tls(monkeypatch):
 
 
 def test_after_an_interrupt_the_next_send_still_goes_to_the_closed_stream(monkeypatch):
-    def interrupt(key):
+    def interrupt(algorithm, mode):
         raise KeyboardInterrupt
 
     stream = Stream()
     connection = SealedConnection(stream, UP, DOWN)
-    monkeypatch.setattr(algorithms, "AES", interrupt)
+    monkeypatch.setattr(f"{SealedConnection.__module__}.Cipher", interrupt)
     with pytest.raises(KeyboardInterrupt):
         connection.send([FRAME])
     monkeypatch.undo()
