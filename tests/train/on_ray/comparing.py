@@ -11,8 +11,8 @@ WEIGHTS = """[
     if hasattr(w, "numpy") and not any(w is v for m in model.metrics for v in m.variables)
 ]"""
 START = "keras.backend.clear_session(); keras.utils.set_random_seed(1); history, extra = {}, {}"
-# A change of group, and the two lines of a warning from Keras.
-NOT_NOTICES = re.compile(r"workers restart|UserWarning|^  ")
+# A change of group, the two lines of a warning from Keras, and a wait on a slow machine.
+NOT_NOTICES = re.compile(r"workers restart|UserWarning|^  | s so far\)|finished the cell\.$")
 
 
 def results(shell):
