@@ -35,19 +35,29 @@ def after_any_import(
     waiting = list(names)
     under_way: list[ModuleType] = []
 
-    def act() -> None:
-        while not under_way and (done := [name for name in waiting if name in sys.modules]):
+    def act(failed: str | None = None) -> None:
+        while not under_way and (
+            done := [name for name in waiting if name in sys.modules and name != failed]
+        ):
             waiting.remove(done[0])
             action(sys.modules[done[0]])
 
     @contextlib.contextmanager
-    def around(module: ModuleType) -> Iterator[None]:
+    def tracked(module: ModuleType) -> Iterator[None]:
         under_way.append(module)
         try:
-            with during(module):
-                yield
+            yield
         finally:
             under_way.remove(module)
+
+    @contextlib.contextmanager
+    def around(module: ModuleType) -> Iterator[None]:
+        try:
+            with tracked(module), during(module):
+                yield
+        except Exception:
+            act(failed=module.__name__)  # Those that it imported stay, and may be used.
+            raise
         act()
 
     sys.meta_path[:0] = [_Finder(name, around) for name in names]

@@ -6,7 +6,6 @@ own threads stay free to report on that thread, take its messages and interrupt 
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import linecache
 import os
@@ -48,6 +47,7 @@ from glue_ray_magics.train.worker import (
 )
 from glue_ray_magics.train.worker.files import SessionFiles
 from glue_ray_magics.train.worker.host import Host
+from glue_ray_magics.train.worker.interrupter import Interrupter
 from glue_ray_magics.train.worker.members import Members
 from glue_ray_magics.train.worker.prompts import Prompts
 from glue_ray_magics.train.worker.shell import Shell, start_shell
@@ -70,10 +70,9 @@ class Worker:
         allocator.keep_freed_memory()
         self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = queue.SimpleQueue()
         self._load = time.monotonic(), time.process_time(), False
-        self._interruptible = False
-        self._interrupt_lock = threading.Lock()
         self._thread = threading.Thread(target=self._serve, name="cells", daemon=True)
         self._thread.start()
+        self._interrupter = Interrupter(self._thread)
 
     def process_id(self) -> int:
         return os.getpid()
@@ -125,13 +124,8 @@ class Worker:
         return self._rank.gate.hold()
 
     def stop_at(self, step: int) -> None:
-        with self._interrupt_lock:
-            if self._rank.gate.stop_at(step) and self._interruptible:
-                self._interruptible = False
-                thread = ctypes.c_ulong(self._thread.ident or 0)
-                ctypes.pythonapi.PyThreadState_SetAsyncExc(
-                    thread, ctypes.py_object(KeyboardInterrupt)
-                )
+        if self._rank.gate.stop_at(step):
+            self._interrupter.interrupt()
 
     def lose(self, slot: int) -> Standing:
         standing = self._rank.standing  # first, since the news may end the call
@@ -165,18 +159,11 @@ class Worker:
                 future.set_exception(error)
             del job, future
 
-    def _refuse_interrupts(self) -> None:
-        with self._interrupt_lock:
-            self._interruptible = False
-        # One that is on its way lands at this call. Withdrawing it instead would leave CPython
-        # 3.11 checking for it for ever, which hangs a profiled cell.
-        threading.current_thread()
-
     def _run(self, cell: Cell) -> None:
         failure = None
         try:
             try:
-                self._interruptible = True
+                self._interrupter.allow(cell.number)
                 with capture.captured(self._rank), self._shell.running(cell):
                     self._execute(cell)
                 # A finished rank's messages must have arrived, or the wait for them would
@@ -185,7 +172,7 @@ class Worker:
                     if ray.wait([self._rank.last_sent[-1]], timeout=WAKE_SECONDS)[0]:
                         self._rank.last_sent.pop()
             finally:
-                self._refuse_interrupts()
+                self._interrupter.refuse()
         except BaseException as error:
             self._links.close()
             failure = _describe(error, self._members)

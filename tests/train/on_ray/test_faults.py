@@ -9,7 +9,7 @@ import time
 import numpy as np
 import pytest
 
-from glue_ray_magics.train.driver import stalls
+from glue_ray_magics.train.driver import stalls, supervisor
 from glue_ray_magics.train.driver.screen import RankOutput
 from glue_ray_magics.train.errors import StallError, WorkerDiedError, WorkerError
 from tests.support.notebook import wait_until
@@ -216,3 +216,36 @@ def test_a_node_that_dies_is_named(shell, cluster):
     assert isinstance(error, WorkerDiedError)
     assert f"on node {node.node_id[:8]}" in str(error)
     assert_trains_on_from(shell, 2)
+
+
+SLOW_MODULE = """
+import os, time
+if os.environ["TEST_RANK"] == "0":
+    open("importing", "w").close()
+    for _ in range(150):
+        time.sleep(0.01)
+open(f"imported{os.environ['TEST_RANK']}", "w").close()
+"""
+
+
+def test_another_ranks_error_leaves_no_library_half_imported(shell, tmp_path, monkeypatch):
+    """A half-imported Keras would leave TensorFlow unpatched on that rank, for every later cell."""
+    monkeypatch.setattr(supervisor, "_STOP_SECONDS", 60)
+    (tmp_path / "slow_library.py").write_text(SLOW_MODULE)
+    before = shell.on_ranks("os.getpid()")
+    error = shell.attempt("""
+        %%distributed
+        __import__("sys").path.append(os.getcwd())
+        os.environ["TEST_RANK"] = str(rank)
+        try:
+            __import__("slow_library")
+        finally:
+            __import__("sys").path.pop()
+            del os.environ["TEST_RANK"]
+        while rank == 0 or not os.path.exists("importing"):
+            time.sleep(0.01)
+        raise KeyError("only here")
+    """).error
+    assert str(error) == "KeyError on rank 1: 'only here'"
+    assert os.path.exists("imported0")
+    assert shell.on_ranks("os.getpid()") == before
